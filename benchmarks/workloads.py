@@ -1,0 +1,76 @@
+"""The models and cohorts that the benchmarks time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import refimpl as ri
+from refimpl import zoo
+from refimpl.layers import Layer
+from refimpl.weights import Array
+
+RATE = 0.02
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ri.Model
+    clients: int = 10
+    examples: int = 100
+    batch_size: int = 20
+
+    def recipe(self) -> ri.FedAvg:
+        last = self.model.layers[-1]
+        logits = isinstance(last, ri.Dense) and last.activation is None
+        return ri.FedAvg(self.model, ri.SGD(RATE), loss=ri.SparseCategoricalCrossentropy(logits))
+
+    def data(self) -> tuple[Array, Array]:
+        """Seeded noise, [clients, examples, ...]: a round's time does not depend on the values."""
+        rng = np.random.default_rng(0)
+        shape = (self.clients, self.examples)
+        x = rng.random((*shape, *self.model.input_shape), np.float32)
+        if isinstance(first := self.model.layers[0], ri.Embedding):
+            x = x * (first.input_dim - 1)
+        labels = rng.integers(self.model.output_shape[0], size=shape, dtype=np.int32)
+        return x.astype(self.model.input_dtype), labels
+
+    def cohort(self) -> list[list[tuple[Array, Array]]]:
+        starts, size = range(0, self.examples, self.batch_size), self.batch_size
+        return [
+            [(x[start : start + size], y[start : start + size]) for start in starts]
+            for x, y in zip(*self.data(), strict=True)
+        ]
+
+    def operations(self) -> int:
+        """A round's multiplications and additions in matrix products, forward and backward."""
+        layers = zip(self.model.layers, self.model.shapes[1:], strict=True)
+        positions = {f"{layer.name}/kernel": int(np.prod(shape[:-1])) for layer, shape in layers}
+        forward = [
+            2 * p.size * positions[p.name] for p in self.model.parameters if p.name in positions
+        ]
+        # The first layer needs no gradient for its input.
+        return (3 * sum(forward) - forward[0]) * self.clients * self.examples
+
+
+def conv(filters: int, strides: int = 1, padding: str = "same") -> ri.Conv2D:
+    return ri.Conv2D(filters, 3, strides, padding, activation="relu")
+
+
+def classifier(*layers: Layer, shape: tuple[int, ...] = (32, 32, 3)) -> ri.Model:
+    return ri.Model([*layers, ri.Dense(10, "softmax")], shape)
+
+
+_POOL, _FLAT = ri.MaxPooling2D(2), ri.Flatten()
+_VALID = [conv(32, 1, "valid"), _POOL, conv(64, 1, "valid"), _POOL, conv(64, 1, "valid")]
+_DEEP = [conv(32), conv(32), _POOL, conv(64), conv(64), _POOL]
+
+WORKLOADS = {
+    "softmax": Workload(zoo.softmax()),
+    "mlp": Workload(zoo.mlp()),
+    "story000": Workload(zoo.story000()),
+    "story003": Workload(zoo.story003()),
+    "colour": Workload(classifier(*_VALID, _FLAT, ri.Dense(64, "relu"))),
+    "strided": Workload(classifier(conv(32, 2), conv(64, 2), _FLAT)),
+    "deep": Workload(classifier(*_DEEP, _FLAT, ri.Dense(128, "relu"))),
+    "tiny-clients": Workload(classifier(ri.Dense(32, "relu"), shape=(64,)), 300, 8, 4),
+}

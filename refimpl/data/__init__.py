@@ -1,0 +1,1 @@
+"""Clients: their examples, where they come from, and how they are batched and sampled."""

@@ -1,0 +1,1 @@
+"""Every number that `NumpyBackend` computes. Start reading at fedavg.py."""

@@ -1,0 +1,59 @@
+"""A model's outputs and scores with fixed weights: no Dropout, and BatchNorm's statistics."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from refimpl.backend import Batch
+from refimpl.batch_checks import check_inputs
+from refimpl.engine.losses import loss_and_gradient
+from refimpl.engine.metrics import Tally
+from refimpl.engine.steps import layer_steps, pool_early
+from refimpl.errors import check_kind
+from refimpl.losses import Loss
+from refimpl.model import Model
+from refimpl.weight_checks import as_numbers, check_weights
+from refimpl.weights import Array
+
+_VALUES_AT_ONCE = 2**20  # in one layer's output; this bounds memory for any number of rows
+
+
+class Predictor:
+    def __init__(self, model: Model, weights: Any) -> None:
+        self.model, self.weights = model, check_weights(model, weights).map(np.ascontiguousarray)
+        self.steps = pool_early(layer_steps(model, training=False))
+        self.rows = max(1, _VALUES_AT_ONCE // max(map(math.prod, model.shapes)))
+
+    def __call__(self, x: Array) -> Array:
+        outputs = np.empty((len(x), *self.model.output_shape), self.model.dtype)
+        for start in range(0, len(x), self.rows):
+            y = np.ascontiguousarray(x[start : start + self.rows], self.model.input_dtype)
+            for step in self.steps:
+                weights = [self.weights[name] for name in step.weights]
+                with np.errstate(over="ignore"):  # sigmoid may pass through infinity to reach 0
+                    y = step.function(y, *weights, **step.settings)[0]
+            outputs[start : start + self.rows] = y
+        return outputs
+
+    def score(self, loss: Loss, batches: Iterable[Batch]) -> Tally:
+        tally = Tally(loss)
+        with np.errstate(all="ignore"):  # what overflows shows in the loss
+            for x, y in batches:
+                tally.batches += 1
+                if len(x):
+                    output = self(x)
+                    tally.add(loss_and_gradient(loss, output, y)[0], output, y)
+        return tally
+
+
+def predict(model: Model, weights: Any, x: Any) -> Array:
+    """The model's output for each row of `x`, as Keras's `predict` gives it.
+
+    >>> from refimpl import Dense
+    >>> predict(Model([Dense(1)], input_shape=(2,)), [[[1], [10]], [0.5]], [[2, 3]]).tolist()
+    [[32.5]]
+    """
+    check_kind("predict(model)", model, (Model,), "The call is predict(model, weights, x).")
+    return Predictor(model, weights)(check_inputs("x", as_numbers("x", x), model))

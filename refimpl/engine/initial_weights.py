@@ -1,0 +1,55 @@
+"""Starting weights: for a given seed, the numbers that Keras 2.14 draws."""
+
+import math
+
+import numpy as np
+
+from refimpl import initializers
+from refimpl.errors import check_count
+from refimpl.model import Model
+from refimpl.shapes import Shape
+from refimpl.tf_random import distributions, philox
+from refimpl.weights import Array, Weights
+
+_TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal that is cut off at ±2
+
+
+def initial_weights(model: Model, seed: int = 0) -> Weights:
+    """Each array from its layer's initializer. `seed` serves those with no seed of their own."""
+    check_count("seed", seed, 0)
+    return Weights(
+        (p.name, _draw(p.seeded_initializer(seed), p.shape, model.dtype).reshape(p.shape))
+        for p in model.parameters
+    )
+
+
+def distribution_of(
+    initializer: initializers.Initializer, shape: Shape
+) -> initializers.Initializer:
+    """Works out what a `VarianceScaling` means for one array. Others come back as they are."""
+    if not isinstance(initializer, initializers.VarianceScaling):
+        return initializer
+    window = math.prod(shape[:-2])
+    fan_in, fan_out = window * shape[-2:][0], window * shape[-1]
+    fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
+    variance, seed = initializer.scale / fan[initializer.mode], initializer.seed
+    if initializer.distribution == "uniform":
+        limit = math.sqrt(3 * variance)
+        return initializers.RandomUniform(-limit, limit, seed)
+    if initializer.distribution == "truncated_normal":
+        return initializers.TruncatedNormal(0.0, math.sqrt(variance) / _TRUNCATED_STDDEV, seed)
+    return initializers.RandomNormal(0.0, math.sqrt(variance), seed)
+
+
+def _draw(initializer: initializers.Initializer, shape: Shape, dtype: str) -> Array:
+    law, count = distribution_of(initializer, shape), math.prod(shape)
+    if isinstance(law, initializers.Constant):
+        return np.full(count, law.value, dtype)
+    stream = philox.stateless(law.seed or 0)
+    if isinstance(law, initializers.RandomUniform):
+        low, high = np.array([law.minval, law.maxval], dtype)
+        return distributions.uniform(stream, count, dtype) * (high - low) + low
+    assert not isinstance(law, initializers.VarianceScaling)
+    truncated = isinstance(law, initializers.TruncatedNormal)
+    draw = distributions.truncated_normal if truncated else distributions.normal
+    return draw(stream, count, dtype) * law.stddev + law.mean

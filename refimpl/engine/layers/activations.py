@@ -1,0 +1,43 @@
+"""Functions without weights that act on each value, or on each row."""
+
+import numpy as np
+
+from refimpl.engine.layers import Output
+from refimpl.weights import Array
+
+
+def relu(x: Array) -> Output:
+    """y = max(x, 0). The slope at 0 is 0, as in TensorFlow."""
+    return np.maximum(x, 0.0), lambda dy: dy * (x > 0), None
+
+
+def softmax(x: Array) -> Output:
+    """y = exp(x) / Σ exp(x), so dx = y·(dy − Σ dy·y)."""
+    y = np.exp(x - x.max(axis=-1, keepdims=True))  # the shift cancels, and prevents overflow
+    y /= y.sum(axis=-1, keepdims=True)
+    return y, lambda dy: y * (dy - (dy * y).sum(axis=-1, keepdims=True)), None
+
+
+def tanh(x: Array) -> Output:
+    y = np.tanh(x)
+    return y, lambda dy: dy * (1 - y * y), None
+
+
+def sigmoid(x: Array) -> Output:
+    y = 1 / (1 + np.exp(-x))
+    return y, lambda dy: dy * y * (1 - y), None
+
+
+def bent_relu(x: Array, *, slope: float, threshold: float, ceiling: float) -> Output:
+    """y = min(x, ceiling) above the threshold, and slope·(x − threshold) elsewhere."""
+    above = x > threshold
+    y = np.minimum(x, ceiling) * above + slope * np.minimum(x - threshold, 0.0)
+
+    def backward(dy: Array) -> Array:
+        return dy * (above & (x < ceiling)) + slope * dy * ~above
+
+    return y, backward, None
+
+
+def rescale(x: Array, *, scale: float, offset: float) -> Output:
+    return x * scale + offset, lambda dy: dy * scale, None

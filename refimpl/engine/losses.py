@@ -1,0 +1,93 @@
+"""Each loss, summed over a batch, and its gradient with respect to the model's output.
+
+On probabilities, TFF clips to [ε, 1 − ε] first, and a clipped value passes no gradient back.
+So a confidently wrong example teaches nothing. Plain Keras recovers the logits instead.
+"""
+
+import numpy as np
+
+from refimpl import losses
+from refimpl.engine.layers.activations import sigmoid
+from refimpl.weights import Array
+
+EPSILON = 1e-7
+
+
+def loss_and_gradient(loss: losses.Loss, output: Array, y: Array) -> tuple[float, Array]:
+    """The sum of the rows' losses, and the gradient of their mean."""
+    total, gradient = _FORMULAS[type(loss), getattr(loss, "from_logits", False)](output, y)
+    gradient /= len(y)
+    return float(total), gradient
+
+
+def _clip(p: Array) -> Array:
+    epsilon = p.dtype.type(EPSILON)
+    return np.minimum(np.maximum(p, epsilon), p.dtype.type(1) - epsilon)
+
+
+def _log_softmax(z: Array) -> Array:
+    z = z - z.max(axis=1, keepdims=True)
+    return z - np.log(np.exp(z).sum(axis=1, keepdims=True))
+
+
+def _sparse(p: Array, y: Array) -> tuple[Array, Array]:
+    """−log(q[y]/Σq) with q = clip(p), so dq = 1/Σq − onehot(y)/q."""
+    q, label = _clip(p), (np.arange(len(y)), y)
+    total, chosen = q.sum(axis=1), q[label]
+    dq = (1 / total).repeat(q.shape[1]).reshape(q.shape)
+    dq[label] -= 1 / chosen
+    return np.log(total / chosen).sum(), dq * (q == p)
+
+
+def _sparse_logits(z: Array, y: Array) -> tuple[Array, Array]:
+    """−log softmax(z)[y], so dz = softmax(z) − onehot(y)."""
+    log_p, label = _log_softmax(z), (np.arange(len(y)), y)
+    dz = np.exp(log_p)
+    dz[label] -= 1
+    return -log_p[label].sum(), dz
+
+
+def _categorical(p: Array, y: Array) -> tuple[Array, Array]:
+    """−Σ y·log q with q = clip(p/Σp)."""
+    total = p.sum(axis=1, keepdims=True)
+    share = p / total
+    q = _clip(share)
+    dshare = -y / q * (q == share)
+    return -(y * np.log(q)).sum(), (dshare - (dshare * share).sum(axis=1, keepdims=True)) / total
+
+
+def _categorical_logits(z: Array, y: Array) -> tuple[Array, Array]:
+    """−Σ y·log softmax(z). TensorFlow's dz = softmax(z) − y assumes that each y sums to 1."""
+    log_p = _log_softmax(z)
+    return -(y * log_p).sum(), np.exp(log_p) - y
+
+
+def _binary(p: Array, y: Array) -> tuple[Array, Array]:
+    """The mean over outputs of −y·log(q + ε) − (1 − y)·log(1 − q + ε), with q = clip(p)."""
+    q, outputs = _clip(p), p.shape[1]
+    yes, no = q + EPSILON, 1 - q + EPSILON
+    total = -(y * np.log(yes) + (1 - y) * np.log(no)).sum()
+    return total / outputs, ((1 - y) / no - y / yes) * (q == p) / outputs
+
+
+def _binary_logits(z: Array, y: Array) -> tuple[Array, Array]:
+    """The mean over outputs of log(1 + exp(z)) − y·z, so dz = sigmoid(z) − y."""
+    outputs = z.shape[1]
+    return (np.logaddexp(0.0, z) - y * z).sum() / outputs, (sigmoid(z)[0] - y) / outputs
+
+
+def _squared_error(z: Array, y: Array) -> tuple[Array, Array]:
+    """The mean over outputs of (z − y)²."""
+    error, outputs = z - y, z.shape[1]
+    return (error * error).sum() / outputs, 2 * error / outputs
+
+
+_FORMULAS = {
+    (losses.SparseCategoricalCrossentropy, False): _sparse,
+    (losses.SparseCategoricalCrossentropy, True): _sparse_logits,
+    (losses.CategoricalCrossentropy, False): _categorical,
+    (losses.CategoricalCrossentropy, True): _categorical_logits,
+    (losses.BinaryCrossentropy, False): _binary,
+    (losses.BinaryCrossentropy, True): _binary_logits,
+    (losses.MeanSquaredError, False): _squared_error,
+}

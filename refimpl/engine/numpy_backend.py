@@ -1,0 +1,121 @@
+"""The engine behind the public `Backend` interface."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from refimpl.aggregators import initial_estimates
+from refimpl.backend import Batch, ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
+from refimpl.batch_checks import check_batches, clients_of
+from refimpl.engine import parallel
+from refimpl.engine.broadcast import Broadcast
+from refimpl.engine.client import Upload, run_client
+from refimpl.engine.descent import Descent
+from refimpl.engine.inference import Predictor
+from refimpl.engine.initial_weights import initial_weights
+from refimpl.engine.layout import Layout
+from refimpl.engine.metrics import Tally
+from refimpl.engine.schedules import rate_at
+from refimpl.engine.server import run_server
+from refimpl.engine.steps import layer_steps, pool_early
+from refimpl.errors import check_count
+from refimpl.losses import Loss
+from refimpl.recipes import MimeLite, Recipe, check_recipe
+from refimpl.weight_checks import check_state, check_update, copy_start_weights
+
+Result = TypeVar("Result")
+
+# Below this many multiplications an example, threads only queue for Python's lock.
+_WORTH_THREADS = 100_000
+
+
+class NumpyBackend:
+    """Runs a recipe in NumPy. The bits are the same for any `threads` and `executor`.
+
+    By default, clients of all but small models use every core that the process may use.
+    With an `executor` (a Dask `Client`, or any `concurrent.futures.Executor`) they run there.
+    """
+
+    def __init__(self, recipe: Recipe, *, threads: int | None = None, executor: Any = None) -> None:
+        self.recipe, self.executor = check_recipe(recipe), executor
+        self.layout = Layout(recipe.model)
+        self.steps = pool_early(layer_steps(recipe.model, training=True))
+        if threads is None:
+            worth_it = executor is not None or self._multiplications() >= _WORTH_THREADS
+            threads = parallel.usable_cores() if worth_it else 1
+        self.threads = check_count("threads", threads)
+
+    def initialize(self, weights: Any = None) -> State:
+        recipe = self.recipe
+        if weights is None:
+            weights = initial_weights(recipe.model, recipe.seed)
+        fresh: dict[str, Any] = {"estimates": initial_estimates(recipe.aggregator)}
+        fresh["server_optimizer"] = Descent(recipe.server_optimizer, self.layout).state()
+        if isinstance(recipe, MimeLite):
+            fresh["base_optimizer"] = Descent(recipe.base_optimizer, self.layout).state()
+        return State(copy_start_weights(recipe.model, weights), **fresh)
+
+    def next(self, state: State, cohort: Cohort) -> RoundResult:
+        state = check_state(self.recipe, state)
+        broadcast = self.broadcast(state)
+        with parallel.one_blas_thread:
+            return run_server(broadcast, state, self._map(run_client, broadcast, cohort))
+
+    def client_updates(self, state: State, cohort: Cohort) -> Iterator[ClientUpdate]:
+        broadcast = self.broadcast(check_state(self.recipe, state))
+        return map(self._public, self._map(run_client, broadcast, cohort))
+
+    def server_update(self, state: State, updates: Iterable[ClientUpdate]) -> RoundResult:
+        state = check_state(self.recipe, state)
+        with parallel.one_blas_thread:
+            return run_server(self.broadcast(state), state, map(self._packed, updates))
+
+    def evaluate(self, weights: Any, cohort: Cohort) -> Evaluation:
+        shared = Predictor(self.recipe.model, weights), self.recipe.loss
+        clients, pooled = dict(self._map(_score_client, shared, cohort)), Tally(self.recipe.loss)
+        for metrics in clients.values():
+            pooled.pool(metrics)
+        return Evaluation(pooled.metrics(), clients)
+
+    def broadcast(self, state: State) -> Broadcast:
+        """What the engine's clients receive in the round that starts from `state`."""
+        optimizer = self.recipe.client_optimizer
+        rate = rate_at(optimizer.learning_rate, state.round) if optimizer else None
+        weights = self.layout.pack(state.weights)
+        return Broadcast(
+            self.recipe, self.steps, self.layout, weights, state.round, rate, state.base_optimizer
+        )
+
+    def _map(self, work: Callable[..., Result], shared: Any, cohort: Cohort) -> Iterator[Result]:
+        clients = clients_of(cohort)
+        if self.executor is None:
+            return parallel.on_threads(work, shared, clients, self.threads)
+        return parallel.on_executor(work, shared, clients, self.executor, self.threads)
+
+    def _public(self, upload: Upload) -> ClientUpdate:
+        gradient = None if upload.gradient is None else self.layout.unpack(upload.gradient)
+        delta = self.layout.unpack(upload.delta)
+        return ClientUpdate(**vars(upload) | {"delta": delta, "gradient": gradient})
+
+    def _packed(self, update: ClientUpdate) -> Upload:
+        update = check_update(self.recipe, update)
+        gradient = None if update.gradient is None else self.layout.pack(update.gradient)
+        delta = self.layout.pack(update.delta)
+        return Upload(**vars(update) | {"delta": delta, "gradient": gradient})
+
+    def _multiplications(self) -> int:
+        """For one example: every weight is used once at each position of its layer's output."""
+        model = self.recipe.model
+        positions = {
+            layer.name: math.prod(shape[:-1])
+            for layer, shape in zip(model.layers, model.shapes[1:], strict=True)
+        }
+        return sum(p.size * positions[p.name.rpartition("/")[0]] for p in model.parameters)
+
+
+def _score_client(
+    shared: tuple[Predictor, Loss], client: Hashable, batches: Iterable[Batch]
+) -> tuple[Hashable, Metrics]:
+    predictor, loss = shared
+    checked = check_batches(predictor.model, loss, client, batches)
+    return client, predictor.score(loss, checked).metrics()

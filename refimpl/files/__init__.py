@@ -1,0 +1,1 @@
+"""Weights, models, checkpoints and traces on disk."""

@@ -1,0 +1,1 @@
+"""TensorFlow's random numbers, reproduced in NumPy."""

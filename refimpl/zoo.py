@@ -1,0 +1,64 @@
+"""Ready-made models for the command line, the examples and the benchmarks."""
+
+from collections.abc import Callable
+
+from refimpl.initializers import LecunNormal
+from refimpl.layers import Conv2D, Dense, Flatten, Layer, MaxPooling2D, Reshape, Softmax
+from refimpl.model import Model
+from refimpl.shapes import Shape
+
+IMAGE = (28, 28, 1)
+
+
+def softmax(input_shape: Shape = (784,), classes: int = 10) -> Model:
+    """Logistic regression from zeros, as in TFF's tutorials and stories 002 and 004."""
+    return _dense([Dense(classes, kernel_initializer="zeros"), Softmax()], input_shape)
+
+
+def mlp(input_shape: Shape = (784,), classes: int = 10) -> Model:
+    """The "2NN" of McMahan et al. 2017."""
+    return _dense([Dense(200, "relu"), Dense(200, "relu"), Dense(classes, "softmax")], input_shape)
+
+
+def cnn(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
+    """A small CNN that fits images down to 4 × 4."""
+    layers = [*_block(16, 3, "same"), *_block(32, 3, "same"), Flatten(), Dense(classes, "softmax")]
+    return Model(layers, input_shape)
+
+
+def story000(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
+    bias = LecunNormal(seed=137)
+    layers = [
+        Conv2D(64, 5, activation="relu", bias_initializer=bias),
+        MaxPooling2D(2),
+        Conv2D(32, 5, activation="relu", bias_initializer=bias),
+        MaxPooling2D(2),
+        Reshape((-1,)),
+        Dense(150, "relu", bias_initializer=bias),
+        Dense(classes, "softmax", bias_initializer=bias),
+    ]
+    return Model(layers, input_shape)
+
+
+def story003(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
+    """Its outputs are logits."""
+    features = [*_block(32, 5, "same"), *_block(64, 5, "same"), Flatten()]
+    return Model([*features, Dense(1024, "relu"), Dense(classes)], input_shape)
+
+
+def _block(filters: int, size: int, padding: str) -> list[Layer]:
+    return [Conv2D(filters, size, padding=padding, activation="relu"), MaxPooling2D(2)]
+
+
+def _dense(layers: list[Layer], input_shape: Shape) -> Model:
+    return Model([Flatten(), *layers] if len(input_shape) > 1 else layers, input_shape)
+
+
+MODELS: dict[str, Callable[..., Model]] = {
+    "cnn": cnn,
+    "mlp": mlp,
+    "softmax": softmax,
+    "story000": story000,
+    "story002": softmax,
+    "story003": story003,
+}

@@ -1,0 +1,23 @@
+"""refimpl's interface on real TensorFlow Federated. It shares no arithmetic with the engine."""
+
+from tff_backend.loading import load_tff
+
+load_tff()
+
+from tff_backend.backend import TffBackend  # noqa: E402
+from tff_backend.datasets import to_batches, to_clients, to_examples  # noqa: E402
+from tff_backend.from_keras import from_keras, from_keras_optimizer  # noqa: E402
+from tff_backend.runtime import safe_runtime  # noqa: E402
+from tff_backend.to_keras import set_keras_weights, to_keras  # noqa: E402
+
+__all__ = [
+    "TffBackend",
+    "from_keras",
+    "from_keras_optimizer",
+    "safe_runtime",
+    "set_keras_weights",
+    "to_batches",
+    "to_clients",
+    "to_examples",
+    "to_keras",
+]

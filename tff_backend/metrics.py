@@ -1,0 +1,47 @@
+"""TFF's metrics as plain dictionaries, for one client and pooled."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from refimpl.backend import Metrics
+from refimpl.losses import MeanSquaredError
+from refimpl.recipes import Recipe
+
+_COUNTS = ("num_examples", "num_batches")
+
+
+def _mean_dtypes(recipe: Recipe) -> dict[str, str]:
+    """TFF keeps the loss in float32 for every model."""
+    accuracy = {} if isinstance(recipe.loss, MeanSquaredError) else {"accuracy": recipe.model.dtype}
+    return {"loss": "float32"} | accuracy
+
+
+def read_finalized(recipe: Recipe, measured: Mapping[str, Any]) -> Metrics:
+    return {name: measured[name].item() for name in (*_mean_dtypes(recipe), *_COUNTS)}
+
+
+def finalize_each(recipe: Recipe, stacks: Mapping[str, Any]) -> list[Metrics]:
+    """From each client's gathered metric variables. float64 lets `pool` recover the totals."""
+    columns = {
+        name: tf.math.divide_no_nan(*(tf.cast(v, tf.float64) for v in stacks[name])).numpy()
+        for name in _mean_dtypes(recipe)
+    } | {name: stacks[name][0] for name in _COUNTS}
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def pool(recipe: Recipe, clients: Sequence[Metrics]) -> Metrics:
+    """Sums in cohort order and divides once, which gives the bits of TFF's `sum_then_finalize`."""
+
+    def column(name: str) -> Any:
+        return tf.constant([0, *(metrics[name] for metrics in clients)], tf.float64)
+
+    examples, pooled = column("num_examples"), {}
+    for name, dtype in _mean_dtypes(recipe).items():
+        total, count = (
+            tf.cumsum(tf.cast(v, dtype))[-1] for v in (column(name) * examples, examples)
+        )
+        pooled[name] = float(tf.math.divide_no_nan(total, count))
+    return pooled | {name: int(tf.reduce_sum(column(name))) for name in _COUNTS}

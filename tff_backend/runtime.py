@@ -1,0 +1,142 @@
+"""A TFF runtime whose worker is private and mortal.
+
+Stock TFF starts a worker that runs anyone's TensorFlow graphs on every network interface, with
+no authentication and no flag to stop it. The worker outlives its parent, and if it dies, TFF
+retries for ever. This one listens on a unix socket in a private folder (see launcher.py), is
+killed by the kernel when its parent ends, and turns its own death into an error.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import grpc
+import tensorflow_federated as tff
+
+_START_SECONDS = 60
+# The worker never frees a computation, so it is replaced after this many. States stay valid.
+_COMPUTATIONS_PER_WORKER = 100
+
+
+class WorkerError(RuntimeError):
+    """TFF's worker could not start, or ended. The next call starts a new one."""
+
+
+class _Stub(tff.framework.RemoteExecutorGrpcStub):
+    def dispose(self, request: Any) -> None:
+        # Finalizers call this, also once the worker is gone.
+        with contextlib.suppress(grpc.RpcError):
+            super().dispose(request)
+
+
+class _Worker:
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tff-"))  # mode 0700
+        self.log = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        started: Future[subprocess.Popen[bytes]] = Future()
+        threading.Thread(target=self._keep, args=(folder, started), daemon=True).start()
+        self.process = started.result()
+        cleanup.callback(self.process.wait)
+        cleanup.callback(self.process.kill)
+
+        # A socket's path may not exceed 107 bytes; through a descriptor, any TMPDIR will do.
+        descriptor = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)
+        socket = Path(f"/proc/self/fd/{descriptor}/1")
+        deadline = time.monotonic() + _START_SECONDS
+        while not socket.exists():
+            self._check_alive()
+            if time.monotonic() > deadline:
+                raise WorkerError(f"TFF's worker did not listen within {_START_SECONDS} s.")
+            time.sleep(0.01)
+        # Without its own pool, gRPC would reuse the last worker's dead connection to this path.
+        options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+        self.stub = _Stub(grpc.insecure_channel(f"unix:{socket}", options))
+
+    def _keep(self, folder: str, started: Future[subprocess.Popen[bytes]]) -> None:
+        """The kernel kills the worker when the *thread* that started it ends, so this one stays."""
+        launcher = Path(__file__).with_name("launcher.py")
+        binary = Path(tff.__file__).parent / "data" / "worker_binary"
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-IS", launcher, str(os.getpid()), binary],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=self.log,
+                stderr=self.log,
+                start_new_session=True,
+            )
+        except OSError as error:
+            started.set_exception(WorkerError(f"TFF's worker could not start: {error}"))
+        else:
+            started.set_result(process)
+            process.wait()
+
+    def _check_alive(self) -> None:
+        if (code := self.process.poll()) is not None:
+            self.log.seek(0)
+            output = self.log.read()[-1000:].decode(errors="replace").strip() or "nothing"
+            raise WorkerError(
+                f"TFF's worker ended with code {code}; -9 often means too little memory, so try "
+                f"fewer clients a round. The next call starts a new one. It printed: {output}"
+            )
+
+    def executor(self, cardinalities: dict[Any, int]) -> Any:
+        self._check_alive()  # each of TFF's retries comes through here
+        executor = tff.framework.RemoteExecutor(self.stub)
+        executor.set_cardinalities({tff.CLIENTS: 0, **cardinalities})
+        return executor
+
+
+class _Runtime(tff.framework.SyncContext):
+    def __init__(self) -> None:
+        self.lock, self.cleanup = threading.RLock(), contextlib.ExitStack()
+        self.compile = functools.lru_cache(256)(tff.backends.native.desugar_and_transform_to_native)
+        self.context: Any = None
+        self.seen: set[int] = set()
+
+    def invoke(self, comp: Any, arg: Any) -> Any:
+        with self.lock:
+            if len(self.seen) > _COMPUTATIONS_PER_WORKER:
+                self.close()
+            self.seen.add(id(comp))
+            try:
+                self.context = self.context or self._start()
+                return self.context.invoke(comp, arg)
+            except BaseException:
+                self.close()
+                raise
+
+    def _start(self) -> Any:
+        return tff.framework.SyncExecutionContext(
+            tff.framework.ResourceManagingExecutorFactory(_Worker(self.cleanup).executor),
+            self.compile,
+            transform_args=tff.tensorflow.transform_args,
+            transform_result=tff.tensorflow.transform_result,
+        )
+
+    def close(self) -> None:
+        self.context = None
+        self.seen.clear()
+        self.cleanup.close()
+
+
+_runtime = _Runtime()
+atexit.register(_runtime.close)
+
+
+@contextlib.contextmanager
+def safe_runtime() -> Iterator[None]:
+    """Inside this block, your own TFF calls run on the private worker. `TffBackend` always does."""
+    with tff.framework.get_context_stack().install(_runtime):
+        yield

@@ -1,0 +1,64 @@
+"""Descriptions turned into live Keras objects, and weights put into them."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from refimpl.errors import InputError
+from refimpl.layers import BatchNormalization, Layer
+from refimpl.model import Model, Parameter
+from refimpl.weight_checks import check_arrays, check_weights
+
+
+def keras_twin(module: Any, description: Any, **changes: Any) -> Any:
+    """The Keras object of the same class name and arguments."""
+    arguments = {f.name: getattr(description, f.name) for f in dataclasses.fields(description)}
+    return getattr(module, type(description).__name__)(**arguments | changes)
+
+
+def keras_layer(model: Model, layer: Layer, seed: int) -> Any:
+    changes: dict[str, Any] = {"dtype": model.dtype}
+    parameters = {parameter.name: parameter for parameter in model.parameters}
+    for field in dataclasses.fields(layer):
+        weight, _, kind = field.name.rpartition("_")
+        if kind == "initializer":
+            initializer = getattr(layer, field.name)
+            if parameter := parameters.get(f"{layer.name}/{weight}"):
+                initializer = parameter.seeded_initializer(seed)
+            changes[field.name] = keras_twin(tf.keras.initializers, initializer)
+        elif kind == "regularizer" and (penalty := getattr(layer, field.name)):
+            changes[field.name] = keras_twin(tf.keras.regularizers, penalty)
+    if isinstance(layer, BatchNormalization):
+        # The fused kernel, which Keras 2 picks only for float32 images, tracks another variance.
+        changes["fused"] = False
+    return keras_twin(tf.keras.layers, layer, **changes)
+
+
+def to_keras(model: Model, weights: Any = None, *, seed: int = 0) -> Any:
+    """A new Keras model that holds `weights`, or the initial weights for `seed`."""
+    inputs = tf.keras.Input(model.input_shape, dtype=model.input_dtype.name)
+    keras_model = tf.keras.Sequential(
+        [inputs, *(keras_layer(model, x, seed) for x in model.layers)]
+    )
+    if weights is not None:
+        set_keras_weights(keras_model, check_weights(model, weights).to_list())
+    return keras_model
+
+
+def set_keras_weights(keras_model: Any, weights: Any) -> None:
+    """Puts `weights` into a live Keras model, and reads them back to prove that they arrived."""
+    if not tf.executing_eagerly():
+        hint = "TFF ignores weights set inside model_fn; use process.set_model_weights."
+        raise InputError("set_keras_weights", "a call outside any graph", "one inside", hint)
+    wanted = [
+        Parameter(f"{index}: {variable.name}", tuple(variable.shape), "trainable", None, None)  # type: ignore[arg-type]
+        for index, variable in enumerate(keras_model.weights)
+    ]
+    arrays = check_arrays("weights", weights, wanted, "float64")
+    keras_model.set_weights(arrays.to_list())
+    for (name, sent), found in zip(arrays.items(), keras_model.get_weights(), strict=True):
+        if not np.array_equal(sent, found, equal_nan=True):
+            hint = f"The variable is {found.dtype}; cast the arrays to it, or change the model."
+            raise InputError(f"weights, {name}", "the same values back", "others", hint)
