@@ -1,13 +1,22 @@
 from . import initializers, regularizers, zoo
 from .aggregators import AdaptiveNorm, Clipping, Mean, Zeroing, robust_aggregator
 from .backend import Backend, ClientUpdate, Evaluation, RoundResult, State
+from .checking.check import check
+from .checking.diff import diff
+from .checking.doctor import doctor
+from .checking.trace import Trace
+from .data import partition
 from .data.cohorts import sample_cohort
 from .data.digits import load_digits
 from .data.examples import Examples
+from .data.loading import load_clients
 from .engine.inference import predict
 from .engine.initial_weights import initial_weights
 from .engine.numpy_backend import NumpyBackend
 from .errors import InputError
+from .files.checkpoints import load_checkpoint, save_checkpoint
+from .files.logs import open_log
+from .files.models import load_model, load_weights, save_model
 from .layers import (
     Activation,
     AveragePooling2D,

@@ -75,7 +75,7 @@ class Clipping(_Guard):
 
 @dataclass(frozen=True)
 class Zeroing(_Guard):
-    """Zeroes a delta whose norm exceeds `norm`, and hands on to `inner`. Its weight still counts."""
+    """Zeroes a delta whose norm exceeds `norm`, and hands on to `inner`. Its weight stays."""
 
     norm_order: float = math.inf
 

@@ -19,8 +19,8 @@ class InputError(ValueError):
 
 def brief(value: object) -> str:
     """A value as an error shows it: never a screenful."""
-    if hasattr(value, "shape") and getattr(value, "ndim", 0):
-        return f"an array of shape {tuple(value.shape)}"
+    if shape := getattr(value, "shape", None):
+        return f"an array of shape {shape}"
     text = str(value) if isinstance(value, Real) else repr(value)
     return text if len(text) <= 80 else f"a {type(value).__name__}"
 

@@ -1,4 +1,4 @@
-"""Descriptions of optimizers, with TFF's arguments and defaults. Equations: engine/optimizers.py."""
+"""Descriptions of optimizers, with TFF's arguments and defaults."""
 
 from dataclasses import dataclass
 from typing import Any, get_args

@@ -96,7 +96,7 @@ class FedProx(_LocalSteps):
 
 @dataclass(frozen=True)
 class FedSGD(_Recipe):
-    """Clients take no steps: each sends the gradient of all its examples at the server's weights."""
+    """Clients take no steps: each sends its examples' gradient at the server's weights."""
 
     server_optimizer: Optimizer = SGD(0.1)
 

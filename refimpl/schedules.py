@@ -103,7 +103,7 @@ class PerBatch(Description):
 
 
 def check_rate(where: str, value: Any) -> Rate | PerBatch:
-    is_rule = isinstance(value, Schedule | PerBatch) or callable(value)
+    is_rule = isinstance(value, (*get_args(Schedule), PerBatch)) or callable(value)
     return value if is_rule else check_number(where, value)
 
 

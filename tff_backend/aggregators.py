@@ -56,7 +56,7 @@ def read_estimates(recipe: Recipe, tff_state: Any) -> tuple[dict[str, float], An
 
 
 def read_measurements(recipe: Recipe, measured: Any) -> dict[str, float]:
-    flat = {}
+    flat: dict[str, float] = {}
     for guard in unwrap(recipe.aggregator)[0]:
         flat |= {key: measured[key].item() for key in (f"{guard.name}_norm", guard.count_name)}
         measured = measured[guard.name]

@@ -216,8 +216,8 @@ class TffBackend:
         empty: Sequence[Hashable],
     ) -> RoundResult:
         after = replace(stepped or state, round=state.round + 1, estimates=estimates)
-        outcome = measurements, tuple(dropped), tuple(empty), stepped is None
-        return RoundResult(after, train, *self._rates(state), *outcome)
+        rates, rejected = self._rates(state), stepped is None
+        return RoundResult(after, train, *rates, measurements, (*dropped,), (*empty,), rejected)
 
 
 def _groups(clients: Iterable[Feed]) -> Iterator[list[Feed]]:

@@ -21,7 +21,7 @@ def become_worker(parent: int, binary: Path) -> None:
     if image.count(EVERY_INTERFACE) != 1:
         sys.exit("this is not the worker of TFF 0.87.0; reinstall tensorflow-federated==0.87.0")
     # The copy lives in memory: installers share the file on disk between environments.
-    with open(os.memfd_create("tff-worker"), "wb") as copy:
+    with os.fdopen(os.memfd_create("tff-worker"), "wb") as copy:
         copy.write(image)
         copy.seek(image.index(EVERY_INTERFACE))
         copy.write(UNIX_SOCKET)

@@ -42,7 +42,7 @@ def tff_optimizer(recipe: Recipe, optimizer: Optimizer, *, on_client: bool = Fal
     return PassingStatistics(built, trainable) if len(recipe.moving) > trainable else built
 
 
-class PassingStatistics(_stock.Optimizer):
+class PassingStatistics(tff.learning.optimizers.Optimizer):
     """Steps the first `trainable` arrays with `inner`; from the rest it subtracts the gradient."""
 
     def __init__(self, inner: Any, trainable: int) -> None:
@@ -65,7 +65,7 @@ class PassingStatistics(_stock.Optimizer):
         return self.inner.set_hparams(state, hparams)
 
 
-class _EditingGradients(_stock.Optimizer):
+class _EditingGradients(tff.learning.optimizers.Optimizer):
     """The paper's proximal term, then clipping by global norm, in front of `inner`.
 
     A client's optimizer starts afresh each round, so the first weights it sees are the server's.

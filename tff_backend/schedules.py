@@ -33,6 +33,8 @@ def rate_at(rate: schedules.Rate | schedules.PerBatch, step: int) -> float:
     """The rate that a round starts with."""
     if isinstance(rate, schedules.PerBatch):
         rate, step = rate.schedule, 0
-    if isinstance(rate, schedules.Schedule):
-        return float(rate_tensor(rate, tf.constant(step)))
-    return schedules.call_rate(rate, step) if callable(rate) else rate
+    if isinstance(rate, float):
+        return rate
+    if callable(rate):
+        return schedules.call_rate(rate, step)
+    return float(rate_tensor(rate, tf.constant(step)))

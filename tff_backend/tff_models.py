@@ -13,7 +13,7 @@ from tff_backend.to_keras import keras_layer, keras_twin
 
 
 def takes_seed(layer: Layer) -> bool:
-    """Keras's unseeded Dropout cannot be repeated, so ours reads a seed that comes with the batch."""
+    """Keras's unseeded Dropout cannot be repeated, so ours gets a seed with each batch."""
     return isinstance(layer, Dropout) and layer.seed is None and layer.rate > 0
 
 

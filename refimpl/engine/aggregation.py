@@ -35,7 +35,7 @@ class Guarding:
         )
 
     def next_estimate(self, adaptive: AdaptiveNorm) -> float:
-        """E ← E·exp(−η·(share of norms ≤ E − target)). Without clients, E stays; TFF's turns NaN."""
+        """E ← E·exp(−η·(share of norms ≤ E − target)). Without clients, E stays."""
         if not self.norms:
             return self.estimate
         below = sum(norm <= self.estimate for norm in self.norms) / len(self.norms)

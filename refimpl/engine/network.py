@@ -1,5 +1,9 @@
 """Backpropagation: run a chain of steps forward, then the chain rule backward."""
 
+from collections.abc import Callable
+
+import numpy as np
+
 from refimpl.engine import losses, penalties
 from refimpl.engine.layers.dropout import Moment, dropout
 from refimpl.engine.layout import Layout
@@ -14,7 +18,7 @@ class Network:
 
     def __init__(self, steps: list[Step], layout: Layout, loss: Loss, w: Array, seed: int) -> None:
         self.steps, self.layout, self.loss, self.seed = steps, layout, loss, seed
-        self.w, self.g = w.copy(), w.copy()
+        self.w, self.g = w.copy(), np.empty_like(w)
         self.weights, self.gradients = layout.unpack(self.w), layout.unpack(self.g)
         self.tally = Tally(loss)
 
@@ -29,7 +33,7 @@ class Network:
         return self.g
 
     def _backpropagate(self, x: Array, labels: Array) -> None:
-        tape = []
+        tape: list[tuple[Step, Callable[..., Array], Callable[..., object] | None]] = []
         for step in self.steps:
             settings = step.settings
             if step.function is dropout:

@@ -1,6 +1,6 @@
 """The engine behind the public `Backend` interface."""
 
-import math
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from refimpl.engine.metrics import Tally
 from refimpl.engine.schedules import rate_at
 from refimpl.engine.server import run_server
 from refimpl.engine.steps import layer_steps, pool_early
+from refimpl.engine.threads import one_blas_thread, threads_worth_using
 from refimpl.errors import check_count
 from refimpl.losses import Loss
 from refimpl.recipes import MimeLite, Recipe, check_recipe
@@ -25,14 +26,11 @@ from refimpl.weight_checks import check_state, check_update, copy_start_weights
 
 Result = TypeVar("Result")
 
-# Below this many multiplications an example, threads only queue for Python's lock.
-_WORTH_THREADS = 100_000
-
 
 class NumpyBackend:
     """Runs a recipe in NumPy. The bits are the same for any `threads` and `executor`.
 
-    By default, clients of all but small models use every core that the process may use.
+    By default, clients whose steps are large enough to gain use every core that the process may use.
     With an `executor` (a Dask `Client`, or any `concurrent.futures.Executor`) they run there.
     """
 
@@ -40,10 +38,7 @@ class NumpyBackend:
         self.recipe, self.executor = check_recipe(recipe), executor
         self.layout = Layout(recipe.model)
         self.steps = pool_early(layer_steps(recipe.model, training=True))
-        if threads is None:
-            worth_it = executor is not None or self._multiplications() >= _WORTH_THREADS
-            threads = parallel.usable_cores() if worth_it else 1
-        self.threads = check_count("threads", threads)
+        self.threads = None if threads is None else check_count("threads", threads)
 
     def initialize(self, weights: Any = None) -> State:
         recipe = self.recipe
@@ -58,7 +53,7 @@ class NumpyBackend:
     def next(self, state: State, cohort: Cohort) -> RoundResult:
         state = check_state(self.recipe, state)
         broadcast = self.broadcast(state)
-        with parallel.one_blas_thread:
+        with one_blas_thread:
             return run_server(broadcast, state, self._map(run_client, broadcast, cohort))
 
     def client_updates(self, state: State, cohort: Cohort) -> Iterator[ClientUpdate]:
@@ -67,7 +62,7 @@ class NumpyBackend:
 
     def server_update(self, state: State, updates: Iterable[ClientUpdate]) -> RoundResult:
         state = check_state(self.recipe, state)
-        with parallel.one_blas_thread:
+        with one_blas_thread:
             return run_server(self.broadcast(state), state, map(self._packed, updates))
 
     def evaluate(self, weights: Any, cohort: Cohort) -> Evaluation:
@@ -88,9 +83,11 @@ class NumpyBackend:
 
     def _map(self, work: Callable[..., Result], shared: Any, cohort: Cohort) -> Iterator[Result]:
         clients = clients_of(cohort)
-        if self.executor is None:
-            return parallel.on_threads(work, shared, clients, self.threads)
-        return parallel.on_executor(work, shared, clients, self.executor, self.threads)
+        if self.executor is not None:
+            return parallel.on_executor(work, shared, clients, self.executor)
+        first = list(itertools.islice(clients, 1))
+        threads = self.threads or threads_worth_using(self.recipe.model, first)
+        return parallel.on_threads(work, shared, itertools.chain(first, clients), threads)
 
     def _public(self, upload: Upload) -> ClientUpdate:
         gradient = None if upload.gradient is None else self.layout.unpack(upload.gradient)
@@ -102,15 +99,6 @@ class NumpyBackend:
         gradient = None if update.gradient is None else self.layout.pack(update.gradient)
         delta = self.layout.pack(update.delta)
         return Upload(**vars(update) | {"delta": delta, "gradient": gradient})
-
-    def _multiplications(self) -> int:
-        """For one example: every weight is used once at each position of its layer's output."""
-        model = self.recipe.model
-        positions = {
-            layer.name: math.prod(shape[:-1])
-            for layer, shape in zip(model.layers, model.shapes[1:], strict=True)
-        }
-        return sum(p.size * positions[p.name.rpartition("/")[0]] for p in model.parameters)
 
 
 def _score_client(

@@ -12,7 +12,7 @@ from refimpl.regularizers import L1L2
 _LAYERS = {kind.__name__: kind for kind in DEFAULT_NAMES}
 # Settings without effect on the numbers, and the only values accepted of those that have one.
 _IGNORED = {"dtype", "batch_input_shape", "input_length"}
-_REQUIRED = {
+_REQUIRED: dict[str, list[Any]] = {
     "data_format": ["channels_last"],
     "groups": [1],
     "axis": [-1, [-1]],

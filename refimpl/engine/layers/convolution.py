@@ -4,35 +4,36 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from refimpl.engine.layers import Output
-from refimpl.engine.layers.windows import Windows, batch_first, pixels_first
+from refimpl.engine.layers.windows import Windows, batch_first, filled, pixels_first
 from refimpl.weights import Array
 
 
 def convolve(x: Array, kernel: Array, *, windows: Windows) -> Output:
     """y[r, c] = Σᵢⱼ x[r + i, c + j]·K[i, j], with no flip of the kernel, as in Keras."""
-    channels, filters = kernel.shape[2:]
+    matrix = kernel.reshape(-1, kernel.shape[-1])
     patches = _patches(windows.pad(x), windows)  # [rows, columns × batch, window × channels]
-
-    def to_image(matrices: Array) -> Array:
-        return batch_first(matrices.reshape(*windows.positions, len(x), -1))
-
-    def to_matrices(image: Array) -> Array:
-        return pixels_first(image).reshape(len(patches), -1, filters)
 
     def backward(dy: Array) -> Array:
         """Each cell of the kernel hands dy·K[i, j]ᵀ back to the pixels that it touched."""
-        dy, dx = to_matrices(dy), windows.zeros(x)
-        cells = kernel.reshape(-1, channels, filters).transpose(0, 2, 1).copy()
-        for tap, cell in zip(windows.taps, cells, strict=True):
-            dx[tap] += to_image(dy @ cell)
-        return dx[windows.inside]
+        dx = filled(x, windows.image)
+        for cell, (positions, pixels) in windows.taps.items():
+            dx[pixels] += _to_images(_to_rows(dy[positions]) @ kernel[cell].T.copy(), len(x))
+        return dx
 
     def gradient(dy: Array, dkernel: Array) -> None:
         """dK = patchesᵀ·dy, as for a dense layer."""
-        per_row = patches.transpose(0, 2, 1) @ to_matrices(dy)
-        per_row.sum(axis=0, out=dkernel.reshape(-1, filters))
+        (patches.transpose(0, 2, 1) @ _to_rows(dy)).sum(axis=0, out=dkernel.reshape(matrix.shape))
 
-    return to_image(patches @ kernel.reshape(-1, filters)), backward, gradient
+    return _to_images(patches @ matrix, len(x)), backward, gradient
+
+
+def _to_rows(images: Array) -> Array:
+    """One matrix for each row of pixels: [rows, columns × batch, channels]."""
+    return pixels_first(images).reshape(images.shape[1], -1, images.shape[-1])
+
+
+def _to_images(rows: Array, batch: int) -> Array:
+    return batch_first(rows.reshape(len(rows), -1, batch, rows.shape[-1]))
 
 
 def _patches(x: Array, windows: Windows) -> Array:

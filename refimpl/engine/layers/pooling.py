@@ -5,45 +5,44 @@ import math
 import numpy as np
 
 from refimpl.engine.layers import Output
-from refimpl.engine.layers.windows import Windows
+from refimpl.engine.layers.windows import Windows, filled
 from refimpl.weights import Array
 
 
 def max_pool(x: Array, *, windows: Windows) -> Output:
     """y = each window's largest pixel, which gets all of dy. Of equal pixels, the first wins."""
-    padded = windows.pad(x, -np.inf)
-    y = padded[windows.taps[0]].copy(order="K")
-    for tap in windows.taps[1:]:
-        np.maximum(y, padded[tap], out=y)
+    y = filled(x, windows.positions, -np.inf)
+    for positions, pixels in windows.taps.values():
+        np.maximum(y[positions], x[pixels], out=y[positions])
 
     def backward(dy: Array) -> Array:
-        dx, unclaimed = windows.zeros(x), np.empty_like(y)
-        unclaimed[...] = dy
-        for tap in windows.taps:
-            claimed = unclaimed * (padded[tap] == y)
-            dx[tap] += claimed
-            unclaimed -= claimed
-        return dx[windows.inside]
+        dx, unclaimed = filled(x, windows.image), np.ones_like(y, bool)
+        for positions, pixels in windows.taps.values():
+            wins = (x[pixels] == y[positions]) & unclaimed[positions]
+            unclaimed[positions] ^= wins
+            if windows.overlap:
+                dx[pixels] += dy[positions] * wins
+            else:  # the same without the sum, which saves a third of the time
+                np.multiply(dy[positions], wins, out=dx[pixels])
+        return dx
 
     return y, backward, None
 
 
 def average_pool(x: Array, *, windows: Windows) -> Output:
     """y = the mean of each window's real pixels: padding is not counted."""
-
-    def window_sums(image: Array) -> Array:
-        padded = windows.pad(image)
-        return sum((padded[tap] for tap in windows.taps[1:]), padded[windows.taps[0]])
-
-    counts = window_sums(np.ones_like(x[:1, :, :, :1]))
+    y, counts = filled(x, windows.positions), np.zeros((1, *windows.positions, 1), x.dtype)
+    for positions, pixels in windows.taps.values():
+        y[positions] += x[pixels]
+        counts[positions] += 1
 
     def backward(dy: Array) -> Array:
-        dx, share = windows.zeros(x), dy / counts
-        for tap in windows.taps:
-            dx[tap] += share
-        return dx[windows.inside]
+        dx, share = filled(x, windows.image), dy / counts
+        for positions, pixels in windows.taps.values():
+            dx[pixels] += share[positions]
+        return dx
 
-    return window_sums(x) / counts, backward, None
+    return y / counts, backward, None
 
 
 def global_average_pool(x: Array) -> Output:

@@ -17,7 +17,7 @@ Index = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Windows:
-    """Every field is a pair: (down, across)."""
+    """Sizes and steps come as pairs: (down, across)."""
 
     image: tuple[int, ...]
     positions: tuple[int, ...]
@@ -36,31 +36,50 @@ class Windows:
         return tuple(map(max, reach, self.image))
 
     @cached_property
-    def inside(self) -> Index:
-        """The image within its padding. As in TensorFlow, an odd cell of padding goes last."""
-        top, left = ((self.padded[axis] - self.image[axis]) // 2 for axis in (0, 1))
-        return np.s_[:, top : top + self.image[0], left : left + self.image[1]]
+    def before(self) -> tuple[int, ...]:
+        """The padding above and to the left. As in TensorFlow, an odd cell goes after."""
+        return tuple((self.padded[axis] - self.image[axis]) // 2 for axis in (0, 1))
 
     @cached_property
-    def taps(self) -> list[Index]:
-        """For each cell of the window, row by row: the padded pixels that it visits."""
+    def overlap(self) -> bool:
+        return any(span > stride for span, stride in zip(self.span, self.strides, strict=True))
 
-        def visits(axis: int, cell: int) -> slice:
-            first, stride = cell * self.dilation[axis], self.strides[axis]
-            return slice(first, first + (self.positions[axis] - 1) * stride + 1, stride)
+    @cached_property
+    def taps(self) -> dict[tuple[int, ...], tuple[Index, Index]]:
+        """For each cell of the window, row by row: (positions, pixels).
 
-        return [(slice(None), visits(0, i), visits(1, j)) for i, j in np.ndindex(self.size)]
+        At those positions of the window, the cell lies on those pixels, and not on padding.
+        """
+        taps = {}
+        for i, j in np.ndindex(self.size):
+            if (down := self._visits(0, i)) and (across := self._visits(1, j)):
+                taps[i, j] = np.s_[:, down[0], across[0]], np.s_[:, down[1], across[1]]
+        return taps
 
-    def pad(self, x: Array, fill: float = 0.0) -> Array:
+    def _visits(self, axis: int, cell: int) -> tuple[slice, slice] | None:
+        stride, offset = self.strides[axis], cell * self.dilation[axis] - self.before[axis]
+        real = [
+            p for p in range(self.positions[axis]) if 0 <= p * stride + offset < self.image[axis]
+        ]
+        if not real:
+            return None
+        first, last = real[0], real[-1]
+        return slice(first, last + 1), slice(
+            first * stride + offset, last * stride + offset + 1, stride
+        )
+
+    def pad(self, x: Array) -> Array:
         if self.padded == self.image:
             return x
-        padded = np.full_like(x, fill, shape=(len(x), *self.padded, x.shape[-1]))
-        padded[self.inside] = x
+        (top, left), (height, width) = self.before, self.image
+        padded = np.zeros_like(x, shape=(len(x), *self.padded, x.shape[-1]))
+        padded[:, top : top + height, left : left + width] = x
         return padded
 
-    def zeros(self, x: Array) -> Array:
-        """Zeros in the shape of `pad(x)`."""
-        return batch_first(np.zeros((*self.padded, len(x), x.shape[-1]), x.dtype))
+
+def filled(like: Array, size: tuple[int, ...], value: float = 0.0) -> Array:
+    """New images of `size`, with the batch, channels and dtype of `like`."""
+    return batch_first(np.full((*size, len(like), like.shape[-1]), value, like.dtype))
 
 
 def batch_first(x: Array) -> Array:

@@ -1,0 +1,1 @@
+"""The tests. Those marked `tff` run live TensorFlow Federated."""

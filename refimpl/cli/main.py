@@ -1,0 +1,47 @@
+"""The `refimpl` command: finds the subcommand, and turns bad input into one message."""
+
+import importlib
+from typing import Any
+
+import click
+
+from refimpl.errors import InputError
+
+_COMMANDS = ("parity", "train", "check", "diff", "doctor", "explain")
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    """Each command is `command` in the module of its name, imported only when it is wanted."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return importlib.import_module(f"refimpl.cli.{cmd_name}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (InputError, ImportError, OSError) as error:
+            raise _BadInput(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
+@click.version_option(package_name="fedavg-refimpl")
+def main() -> None:
+    """FedAvg in pure NumPy, proven against TensorFlow Federated (TFF).
+
+    Exit status: 0 for success or a match, 1 for a mismatch or no conclusion, 2 for bad input.
+
+    \b
+    Example:
+      refimpl parity
+    """
