@@ -1,0 +1,123 @@
+"""Recipes, models and their parts as plain JSON, through a fixed table of classes."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn, get_args
+
+from refimpl import aggregators
+from refimpl.errors import InputError, brief
+from refimpl.initializers import Initializer
+from refimpl.layers import DEFAULT_NAMES
+from refimpl.losses import Loss
+from refimpl.model import Model
+from refimpl.optimizers import Optimizer
+from refimpl.recipes import Recipe
+from refimpl.regularizers import L1L2
+from refimpl.schedules import PerBatch, Schedule
+
+MAX_DEPTH = 32  # a recipe's deepest part, a layer's initializer, lies at 4
+
+
+@dataclasses.dataclass(frozen=True)
+class UnstoredFunction:
+    """Stands where a user's Python function was. A file keeps its name, and never its code."""
+
+    name: str
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise InputError(
+            "the saved recipe",
+            f"the Python function {self.name}",
+            "only its name",
+            "A file cannot hold code; pass the recipe itself.",
+        )
+
+
+_CLASSES = {
+    kind.__name__: kind
+    for kind in (
+        *(Model, L1L2, PerBatch, UnstoredFunction, *DEFAULT_NAMES),
+        *(aggregators.Mean, aggregators.Clipping, aggregators.Zeroing, aggregators.AdaptiveNorm),
+        *get_args(Recipe | Optimizer | Schedule | Loss | Initializer),
+    )
+}
+
+
+def to_json(description: Any) -> Any:
+    """Dicts, lists, text and finite numbers.
+
+    >>> from refimpl import SGD
+    >>> to_json(SGD(0.1))
+    {'class': 'SGD', 'learning_rate': 0.1, 'momentum': None}
+    """
+    kind = type(description)
+    if _CLASSES.get(kind.__name__) is kind:
+        fields = (field.name for field in dataclasses.fields(description))
+        return {"class": kind.__name__} | {f: to_json(getattr(description, f)) for f in fields}
+    if isinstance(description, tuple | list):
+        return [to_json(item) for item in description]
+    if callable(description):
+        return to_json(UnstoredFunction(getattr(description, "__name__", kind.__name__)))
+    if hasattr(description, "item"):  # a NumPy scalar
+        return to_json(description.item())
+    if description is None or isinstance(description, str | int | float):
+        return {"class": "Infinity"} if description == math.inf else description
+    hint = "Use the class that it derives from."
+    raise InputError("saving", "one of refimpl's own descriptions", f"a {kind.__name__}", hint)
+
+
+def from_json(data: Any, where: str = "description", depth: int = 0) -> Any:
+    """The reverse of `to_json`. Every field is checked, as if it had been typed."""
+    hint = "The file is damaged, or a newer refimpl wrote it."
+    if depth > MAX_DEPTH:
+        raise InputError(where, f"at most {MAX_DEPTH} levels of nesting", "more", hint)
+    if isinstance(data, list):
+        return tuple(from_json(item, where, depth + 1) for item in data)
+    if not isinstance(data, dict):
+        return data
+    if (name := data.get("class")) == "Infinity":
+        return math.inf
+    if not isinstance(name, str) or name not in _CLASSES:
+        raise InputError(where, "one of refimpl's descriptions", brief(name), hint)
+    fields = {key: from_json(data[key], where, depth + 1) for key in data if key != "class"}
+    try:
+        return _CLASSES[name](**fields)
+    except InputError as error:
+        raise InputError(f"{where}, {error.where}", error.expected, error.found, hint) from error
+    except TypeError as error:
+        raise InputError(where, f"the fields of {name}", brief(fields), hint) from error
+
+
+def unstored_functions(description: Any) -> list[str]:
+    """The names of the Python functions in a description, whether live or read from a file."""
+    return list(_function_names(to_json(description)))
+
+
+def _function_names(data: Any) -> Iterator[str]:
+    if isinstance(data, dict) and data["class"] == UnstoredFunction.__name__:
+        yield data["name"]
+    elif isinstance(data, dict | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from _function_names(part)
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, str, str]]:
+    """(where, old, new) for each place in which two JSON values differ."""
+    if isinstance(old, dict) and isinstance(new, dict) and old.get("class") == new.get("class"):
+        for key in old | new:
+            yield from differences(old.get(key), new.get(key), f"{path}.{key}" if path else key)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, (before, after) in enumerate(zip(old, new, strict=True)):
+            yield from differences(before, after, f"{path}[{index}]")
+    elif old != new and (old == old or new == new):  # NaN is no different from NaN
+        yield path, _shown(old), _shown(new)
+
+
+def _shown(data: Any) -> str:
+    if isinstance(data, list):
+        return "[" + ", ".join(map(_shown, data[:20])) + (", ...]" if len(data) > 20 else "]")
+    if isinstance(data, dict) and "class" in data:
+        is_function = data["class"] == UnstoredFunction.__name__
+        return f"the function {data.get('name')}" if is_function else str(data["class"])
+    return repr(data) if isinstance(data, str) else brief(data)
