@@ -1,0 +1,87 @@
+"""Labels as class numbers, and the table of how many of each class every client has."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refimpl.data.examples import Examples
+from refimpl.display import Displayed
+from refimpl.errors import InputError
+from refimpl.weights import Array
+
+_SHOWN_CLIENTS = 40
+_SHOWN_CLASSES = 12  # more do not fit a line as numbers, and are drawn as bars
+_BARS = " ▁▂▃▄▅▆▇█"
+
+
+def class_numbers(y: Array) -> Array | None:
+    """One class number a row, from whole numbers or one-hot rows. None for other labels."""
+    if y.dtype.kind not in "biuf" or y.ndim > 2:
+        return None
+    if y.ndim == 2 and y.shape[1] > 1:
+        one_hot = ((y == 0) | (y == 1)).all() and (y.sum(axis=1) == 1).all()
+        return y.argmax(axis=1) if one_hot else None
+    whole = ((y >= 0) & (y < 2**31) & (np.rint(y) == y)).all()
+    return y.reshape(-1).astype(np.int32) if whole else None
+
+
+def class_labels(y: Array, where: str) -> Array:
+    """One class a row, as a number or a name, for code that cannot work without classes."""
+    if y.ndim == 1 and y.dtype.kind in "iUSO":
+        return y
+    if (numbers := class_numbers(y)) is None:
+        found = f"{y.dtype} labels of shape {y.shape} that are not classes"
+        raise InputError(where, "a class for each example", found, "Put them into bins first.")
+    return numbers
+
+
+@dataclass(frozen=True, eq=False)
+class LabelTable(Displayed):
+    """`counts[i, j]` examples of `clients[i]` are in `classes[j]`."""
+
+    clients: tuple[Any, ...]
+    classes: tuple[Any, ...]
+    counts: Array
+
+    def __rich__(self) -> Any:
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        fits = len(self.classes) <= _SHOWN_CLASSES
+        names = self.classes if fits else [f"classes {self.classes[0]} to {self.classes[-1]}"]
+        columns = (Column(Text(str(name)), justify="right") for name in ["examples", *names])
+        table = Table("client", *columns, box=None, pad_edge=False)
+
+        def add(name: Any, counts: Array) -> None:
+            cells = [str(count or "·") for count in counts] if fits else [_bars(counts)]
+            table.add_row(Text(str(name)), str(counts.sum()), *cells)
+
+        for client, counts in zip(self.clients[:_SHOWN_CLIENTS], self.counts, strict=False):
+            add(client, counts)
+        if (hidden := len(self.clients) - _SHOWN_CLIENTS) > 0:
+            add(f"{hidden} more", self.counts[_SHOWN_CLIENTS:].sum(axis=0))
+        add("all", self.counts.sum(axis=0))
+        return table
+
+
+def _bars(counts: Array) -> str:
+    heights = np.ceil(counts / max(counts.max(), 1) * (len(_BARS) - 1)).astype(int)
+    return "".join(_BARS[height] for height in heights)
+
+
+def label_table(
+    clients: Mapping[Any, Examples], class_names: Sequence[str] | None = None
+) -> LabelTable:
+    """How many examples of each class every client has. Print it, or read its `counts`."""
+    tallies = [
+        Counter(class_labels(examples.y, f"client {client!r}").tolist())
+        for client, examples in clients.items()
+    ]
+    classes = sorted(set().union(*tallies))
+    counts = np.array([[tally[label] for label in classes] for tally in tallies], int)
+    if names := class_names or getattr(clients, "class_names", None):
+        classes = [names[label] for label in classes]
+    return LabelTable(tuple(clients), tuple(classes), counts.reshape(len(tallies), len(classes)))
