@@ -19,3 +19,42 @@ METRICS = 1e-5
 
 # Relative. Both backends work out schedules in float64.
 RATES = 1e-12
+
+# What follows sizes the allowance for one replayed round. A "step" is the dtype's epsilon.
+
+# Steps of each weight's own size, for each root of the number of times that it is rounded.
+STORAGE_STEPS = 2.0
+
+# Of a tensor's largest delta, in float32. Dividing by a root of squared gradients magnifies errors.
+DELTA_SHARE = 3e-5
+DELTA_SHARE_ADAPTIVE = 3e-4
+
+# Steps of the largest delta in any tensor: what is left of a gradient that is zero on paper.
+CANCELLATION_STEPS = 8.0
+
+# Relative: a rate or a schedule that was worked out in float32.
+FLOAT32_RATES = 8 * FLOAT32_STEP
+
+# A round that needs more is replayed with its values shaken by so many steps, so many times,
+# and may then be off by a multiple of how far that moved it.
+SHAKE_STEPS = 2.0
+SHAKES = 4
+SHAKE_MULTIPLE = 4.0
+
+# If shaking moves every tensor by this share of its update, the round proves nothing.
+SWAMPED = 0.05
+
+# Decisions are tried the other way within this share of the layer's largest input.
+TIE_SEARCH = {"float64": 1e-12, "float32": 3e-5}
+
+# A gap that flips narrow without closing is inconclusive only if they remove this share of its
+# square, what is left is within a multiple of the largest flip, and it is not along the update.
+FLIPS_EXPLAIN = 0.1
+FLIP_MULTIPLE = 4.0
+ALONG_THE_UPDATE = 0.5
+
+# With Dropout masks unknown, a gap is a mismatch beyond this multiple of what other masks cause.
+MASK_MULTIPLE = 4.0
+
+# Relative. A recorded loss further than this from the reference's earns a note.
+RECORDED_LOSS = 1e-3

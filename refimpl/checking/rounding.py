@@ -1,0 +1,126 @@
+"""Whether rounding alone explains a gap, found by doing to the reference what rounding can do."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from refimpl.checking import tolerances
+from refimpl.checking.attempt import Attempt
+from refimpl.checking.comparison import is_adaptive, worst_of
+from refimpl.checking.ties import Tie, Watcher
+
+_PATIENCE = 24  # flips in a row that may fail to help, and as many more as there are clients
+_HOPELESS = 100  # a gap this many times what flips or shaking have done is not theirs
+
+TIES = (
+    "The reference meets ReLU or pooling ties that rounding can turn. Turning them narrowed the "
+    "gap but did not close it. Run both sides in float64 to settle it."
+)
+SWAMPED = (
+    "This round is so sensitive that rounding alone changes every tensor's update. Lower the "
+    "learning rate or the number of local steps, or run both sides in float64."
+)
+
+
+def settle(first: Attempt) -> tuple[Attempt, str | None]:
+    """The closest that rounding brings the replay and, if that proves nothing, the reason."""
+    if first.fits or not np.isfinite(first.distance()):
+        return first, None
+    search = _Search(first)
+    adaptive = is_adaptive(first.variant.recipe.client_optimizer)
+    for remedy in (search.shake, search.flip) if adaptive else (search.flip, search.shake):
+        remedy()
+    if search.best.fits:
+        return search.best, SWAMPED if search.swamped() else None
+    return (search.best, TIES) if search.may_be_ties() else (search.unflipped(), None)
+
+
+class _Search:
+    def __init__(self, first: Attempt) -> None:
+        watcher = Watcher()
+        self.first = self.best = replace(first, uploads=list(first.variant.uploads(watcher)))
+        self.ties: dict[Hashable, list[Tie]] = watcher.found
+        self.largest_flip = 0.0  # as a share of the update, so that it outlasts a wider allowance
+
+    def unflipped(self) -> Attempt:
+        return replace(self.first, noise=self.best.noise)
+
+    def shake(self) -> None:
+        """Ties are held as they are, so that only smooth errors widen the allowance."""
+        if self.best.target.strict and self.best.variant.recipe.model.dtype == "float64":
+            return
+        held = [*self.best.flips, *(tie for ties in self.ties.values() for tie in ties)]
+        for seed in range(tolerances.SHAKES):
+            if self.best.fits or (seed and worst_of(self.best.gaps).excess > _HOPELESS):
+                return
+            self.best = self.best.widened(self.best.variant.uploads(Watcher(held, seed)))
+
+    def flip(self) -> None:
+        """Turns the likeliest ties one at a time, and keeps each turn that narrows the gap."""
+        tried: set[tuple[object, ...]] = set()
+        while not self.best.fits:
+            best, distance = self.best, self.best.distance()
+            length = float(np.linalg.norm(best.update)) or 1.0
+            untried = [tie for tie in self._ranked() if _place(tie) not in tried]
+            for count, tie in enumerate(untried[: _PATIENCE + len(self.ties)]):
+                if count >= 6 and distance > _HOPELESS * self.largest_flip * length:
+                    return
+                tried.add(_place(tie))
+                turned, found = self._turn(tie)
+                effect = best.in_allowances(turned.result.state.weights, best.result.state.weights)
+                size = float(np.linalg.norm(effect))
+                self.largest_flip = max(self.largest_flip, size / length)
+                # A true flip is all in the gap; by chance, a large gap holds any multiple of it.
+                if np.abs(effect).max() > 0.1 and 0.6 < best.residual() @ effect / size**2 < 4:
+                    self.best, self.ties = turned, self.ties | found
+                    break
+            else:
+                return
+
+    def _turn(self, tie: Tie) -> tuple[Attempt, dict[Hashable, list[Tie]]]:
+        best, variant = self.best, self.best.variant
+        flips = (*best.flips, tie.flipped())
+        watcher = Watcher(flips)
+        if variant.coupled:
+            uploads = list(variant.uploads(watcher))
+        else:
+            again = variant.upload(tie.client, watcher)
+            uploads = [again if u.client == tie.client else u for u in best.uploads]
+        turned = replace(best, result=variant.finish(uploads), uploads=uploads, flips=flips)
+        return turned, watcher.found
+
+    def _ranked(self) -> list[Tie]:
+        """Closest first, and above all those whose own channel holds much of the gap."""
+        residual = self.best.variant.broadcast.layout.unpack(np.abs(self.best.residual()))
+        channels = {name: r.reshape(-1, r.shape[-1]).max(axis=0) for name, r in residual.items()}
+        step = float(np.finfo(self.best.variant.recipe.model.dtype).eps)
+
+        def promise(tie: Tie) -> float:
+            gaps = channels[tie.source or residual.names[0]]
+            return float(gaps[tie.channel % len(gaps)]) / (tie.margin + step / 4) ** 2
+
+        ties = [tie for client in self.best.variant.cohort for tie in self.ties[client]]
+        return sorted(ties, key=promise, reverse=True)
+
+    def may_be_ties(self) -> bool:
+        best = self.best
+        left, length = best.distance(), float(np.linalg.norm(best.update))
+        return bool(
+            best.flips
+            and left**2 <= (1 - tolerances.FLIPS_EXPLAIN) * best.distance(self.first.result) ** 2
+            and left <= tolerances.FLIP_MULTIPLE * self.largest_flip * length
+            and abs(best.residual() @ best.update) <= tolerances.ALONG_THE_UPDATE * left * length
+        )
+
+    def swamped(self) -> bool:
+        trainable = {p.name for p in self.best.variant.recipe.model.with_role("trainable")}
+        return self.best.noise != self.first.noise and all(
+            np.median(self.best.allowance[gap.name]) > tolerances.SWAMPED * gap.update
+            for gap in self.best.gaps
+            if gap.name in trainable
+        )
+
+
+def _place(tie: Tie) -> tuple[object, ...]:
+    return tie.client, tie.call, tie.position, frozenset(zip(*tie.cells, strict=True))
