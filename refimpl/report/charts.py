@@ -1,0 +1,91 @@
+"""What all charts share: a record, a look, and the rule that users' names stay text.
+
+Figures are plain dicts in plotly's schema, so building them needs no plotly.
+"""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from refimpl.extras import require
+
+INK, FAINT, GRID = "#1c2430", "#5b6675", "#e8ebf0"
+BLUE, ORANGE, GREEN, RED = "#2f6fd0", "#e07b20", "#1f9470", "#c92f3c"
+PALETTE = [
+    *(BLUE, ORANGE, GREEN, "#c84f8f", "#7a5bc7"),
+    *("#2aa3bd", "#b39a12", "#94613f", "#e05c54", "#6c7f99"),
+]
+
+Spec = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    data: Sequence[Spec]
+    layout: Spec
+    frames: Sequence[Spec] = field(default_factory=list)  # one for each stop of the round slider
+    wide: bool = False
+
+    def to_plotly(self) -> Any:
+        """The chart on its own: with its title, and its own slider if it has frames."""
+        layout = self.layout | {"title": {"text": self.title, "x": 0.01, "y": 0.98}}
+        layout |= {"template": "none", "margin": layout["margin"] | {"t": 70}}
+        layout["height"] += 160 if self.frames else 60
+        if self.frames:
+            layout["sliders"] = [_slider([frame["name"] for frame in self.frames])]
+        figure = require("plotly.graph_objects", "report").Figure
+        return figure(data=self.data, layout=layout, frames=self.frames)
+
+
+def _slider(rounds: Iterable[str]) -> Spec:
+    jump = {"mode": "immediate", "frame": {"duration": 0}, "transition": {"duration": 0}}
+    steps = [{"method": "animate", "label": name, "args": [[name], jump]} for name in rounds]
+    return {"steps": steps, "currentvalue": {"prefix": "Round "}, "pad": {"t": 50}}
+
+
+def layout(height: int = 280, **settings: Any) -> Spec:
+    return {
+        "height": height,
+        "margin": {"l": 8, "r": 12, "t": 12, "b": 8},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": FAINT},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "hoverlabel": {"namelength": -1},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        **settings,
+    }
+
+
+def axis(title: str = "", **settings: Any) -> Spec:
+    look = {"gridcolor": GRID, "zeroline": False, "automargin": True, "exponentformat": "e"}
+    return {"title": {"text": title, "standoff": 8}, **look, **settings}
+
+
+def round_axis(rounds: Sequence[int], **settings: Any) -> Spec:
+    """Ticks at whole rounds only."""
+    whole = {"dtick": 1} if max(rounds) - min(rounds) < 8 else {}
+    return axis("round", tickformat="d", **whole, **settings)
+
+
+def named_axis(title: str, names: Sequence[object], longest: int = 24, **settings: Any) -> Spec:
+    """Names sit at positions 0, 1, …, so that two which read alike stay apart."""
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [label(n, longest) for n in names]}
+    return axis(title, showgrid=False, **ticks, **settings)
+
+
+def label(name: object, longest: int = 80) -> str:
+    """plotly reads tags and entities in its labels, and TeX between dollar signs."""
+    text = str(name)
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
+    return html.escape(text, quote=False).replace("$", "&#36;").replace("%", "&#37;")
+
+
+def rounded(values: Iterable[float], digits: int = 5) -> list[float | None]:
+    """Short in JSON. What is not finite becomes a break in the line."""
+    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values]

@@ -1,0 +1,137 @@
+"""Charts of a round's clients: their paths, and the size and agreement of their updates."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from refimpl.report import charts
+from refimpl.report.charts import PALETTE, Chart, Spec
+from refimpl.report.closeup import MAX_CLIENTS, Closeup, Journey, Point
+
+_MAX_NAMES = 12  # more would overlap; hovering still names every client
+_BREAK = (math.nan, math.nan)
+_PATHS = (
+    "Each client leaves the old server model step by step, and the new one draws them together. "
+    "Both coordinates are exact distances in weight space. Clients go above and below in turn to "
+    "make room, so two that look close need not be."
+)
+_UPDATES = (
+    "Size is the length of a client's delta. Agreement is the cosine between its move and the "
+    "server's: 1 is the same way, 0 unrelated, and below 0 against."
+)
+
+
+def client_charts(closeups: Sequence[Closeup]) -> Iterator[Chart]:
+    def chart(name: str, title: str, caption: str, draw: Callable[[Closeup], Spec]) -> Chart:
+        frames = [{"name": str(closeup.round), **draw(closeup)} for closeup in closeups]
+        return Chart(name, title, caption, frames[0]["data"], frames[0]["layout"], frames)
+
+    if closeups:
+        whole = all(closeup.complete for closeup in closeups)
+        cut = "" if whole else f" Only a round's first {MAX_CLIENTS} clients are shown."
+        yield chart("paths", "Away from the server and back", _PATHS + cut, _paths)
+        yield chart("updates", "Size and agreement of the updates", _UPDATES + cut, _updates)
+
+
+def _paths(closeup: Closeup) -> Spec:
+    journeys, server = closeup.journeys, (closeup.step, 0.0)
+    paths = [
+        [(along, -off if index % 2 else off) for along, off in journey.path]
+        for index, journey in enumerate(journeys)
+    ]
+    few = len(journeys) <= _MAX_NAMES
+    back = [[path[-1], server] for path, j in zip(paths, journeys, strict=True) if j.size]
+    data = [_lines(back, mode="lines", line={"color": "#aab3c0", "width": 1, "dash": "dot"})]
+    for index, colour in enumerate(PALETTE):  # one trace for a colour keeps the frames small
+        look = {"line": {"color": colour, "width": 2 if few else 1}, "marker": {"size": 4}}
+        mode = "lines+markers" if few else "lines"
+        data.append(_lines(paths[index :: len(PALETTE)], mode=mode, **look))
+    data += [_ends(journeys, [path[-1] for path in paths], few), _server(server)]
+    points = [server, (0.0, 0.0), *(point for path in paths for point in path)]
+    across, up = (_span(point[part] for point in points) for part in (0, 1))
+    layout = charts.layout(
+        420,
+        xaxis=charts.axis("along the server's step", range=across),
+        yaxis=charts.axis("off its line", range=up),
+        showlegend=False,
+    )
+    return {"data": data, "layout": layout}
+
+
+def _span(values: Iterable[float]) -> list[float]:
+    finite = [value for value in values if math.isfinite(value)]
+    margin = 0.14 * (max(finite) - min(finite)) or 1.0
+    return [min(finite) - margin, max(finite) + margin]
+
+
+def _points(points: Sequence[Point]) -> Spec:
+    x, y = (charts.rounded((point[part] for point in points), digits=4) for part in (0, 1))
+    return {"type": "scatter", "x": x, "y": y}
+
+
+def _lines(paths: Iterable[Sequence[Point]], **look: object) -> Spec:
+    return _points([p for path in paths for p in (*path, _BREAK)]) | {"hoverinfo": "skip", **look}
+
+
+def _ends(journeys: Sequence[Journey], ends: Sequence[Point], named: bool) -> Spec:
+    colours = _colours(journeys)
+    return _points(ends) | {
+        "mode": "markers+text",
+        "marker": {"color": colours, "size": 10 if named else 6},
+        "text": [charts.label(j.client, 14) if named and j.size else "" for j in journeys],
+        "textposition": ["top center" if off >= 0 else "bottom center" for _, off in ends],
+        "textfont": {"color": colours},
+        "hovertext": [_hover(journey) for journey in journeys],
+        "hoverinfo": "text",
+        "cliponaxis": False,
+    }
+
+
+def _server(end: Point) -> Spec:
+    return _points([(0.0, 0.0), end]) | {
+        "mode": "lines+markers+text",
+        "line": {"color": charts.INK, "width": 3},
+        "marker": {"color": ["white", charts.INK], "size": 12, "opacity": 1}
+        | {"line": {"color": charts.INK, "width": 2}},
+        "text": ["old", "new" if end[0] else "no step"],
+        "textposition": ["middle left", "middle right"],
+        "textfont": {"color": charts.INK, "size": 13},
+        "hovertext": ["the server's model before", f"and after a step of {end[0]:.3g}"],
+        "hoverinfo": "text",
+        "cliponaxis": False,
+    }
+
+
+def _updates(closeup: Closeup) -> Spec:
+    journeys = closeup.journeys
+    bar = {
+        "type": "bar",
+        "marker": {"color": _colours(journeys)},
+        "hovertext": [_hover(journey) for journey in journeys],
+        "hoverinfo": "text",
+    }
+    sizes = [journey.size for journey in journeys]
+    agreements = [journey.agreement if closeup.step else math.nan for journey in journeys]
+    names = [journey.client for journey in journeys] if len(journeys) <= 2 * _MAX_NAMES else []
+    lowest = -1.05 if any(agreement < 0 for agreement in agreements) else 0
+    layout = charts.layout(
+        420,
+        xaxis=charts.named_axis(
+            "client", names, 14, anchor="y2", range=[-0.6, len(journeys) - 0.4]
+        ),
+        yaxis=charts.axis("size", domain=[0.55, 1], range=[0, _span([0.0, *sizes])[1]]),
+        yaxis2=charts.axis("agreement", domain=[0, 0.45], range=[lowest, 1.05]),
+        showlegend=False,
+    )
+    data = [bar | {"y": charts.rounded(sizes)}, bar | {"y": charts.rounded(agreements)}]
+    return {"data": [data[0], data[1] | {"yaxis": "y2"}], "layout": layout}
+
+
+def _colours(journeys: Sequence[Journey]) -> list[str]:
+    return [PALETTE[index % len(PALETTE)] for index in range(len(journeys))]
+
+
+def _hover(journey: Journey) -> str:
+    facts = f"size {journey.size:.3g}, agreement {journey.agreement:.2f}"
+    if not journey.size:
+        facts = "dropped: its delta was not finite" if journey.dropped else "did not move"
+    return f"client {charts.label(journey.client)}<br>{facts}"

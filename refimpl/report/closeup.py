@@ -1,0 +1,127 @@
+"""One round seen from close by: where each client went, in two numbers a step.
+
+A point of weight space is placed by how far it lies along the server's step, and how far off
+that line. So its distances from the old and the new server model are both exact, as is its angle
+to the step, whatever the model's size. Distances between two clients are not kept.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
+from refimpl.batch_checks import clients_of
+from refimpl.engine.broadcast import Broadcast
+from refimpl.engine.network import Network
+from refimpl.engine.numpy_backend import NumpyBackend
+from refimpl.errors import InputError
+from refimpl.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
+from refimpl.report.thinning import Thinned
+from refimpl.teaching.watching import watch_client
+from refimpl.weight_checks import check_update
+from refimpl.weights import Array
+
+MAX_CLIENTS = 100
+MAX_POINTS = 16
+
+Point = tuple[float, float]  # (along the server's step, off its line)
+
+
+@dataclass(frozen=True)
+class Journey:
+    client: Hashable
+    path: Sequence[Point]  # from the server's model, to the update that the client sent
+    dropped: bool
+
+    @property
+    def size(self) -> float:
+        """‖Δₖ‖"""
+        return math.hypot(*self.path[-1])
+
+    @property
+    def agreement(self) -> float:
+        """The cosine between the client's move and the server's."""
+        return self.path[-1][0] / self.size if self.size else math.nan
+
+
+@dataclass(frozen=True)
+class Closeup:
+    round: int
+    step: float  # the length of the server's
+    journeys: Sequence[Journey]
+    complete: bool  # the cohort had no more clients than these
+
+
+class _Plane:
+    def __init__(self, start: Array, end: Array) -> None:
+        self.start, step = start, end.astype(np.float64) - start
+        self.length = float(np.linalg.norm(step))
+        self.direction = step / (self.length or 1.0)
+
+    @np.errstate(all="ignore")  # a client that overflows leaves the plot
+    def place(self, move: Array) -> Point:
+        along = float(move @ self.direction)
+        return along, float(np.linalg.norm(move - along * self.direction))
+
+
+def look_into(
+    backend: NumpyBackend,
+    state: State,
+    cohort: Cohort,
+    result: RoundResult,
+    updates: Iterable[ClientUpdate] | None,
+) -> tuple[Closeup, dict[Hashable, Counter[int]]]:
+    """Trains the first clients again, watching. Also returns the classes that each one saw."""
+    broadcast = backend.broadcast(state)
+    end = backend.layout.pack(result.state.weights)
+    plane = _Plane(broadcast.weights[broadcast.moving], end[broadcast.moving])
+    sent = {update.client: update for update in _rereadable("updates", updates or [])}
+    clients = clients_of(_rereadable("cohort", cohort))
+    journeys, labels = [], {}
+    for client, batches in itertools.islice(clients, MAX_CLIENTS):
+        if updates is None or client in sent:
+            journey, labels[client] = _follow(broadcast, plane, client, batches, sent.get(client))
+            journeys.append(journey)
+    return Closeup(state.round, plane.length, journeys, next(clients, None) is None), labels
+
+
+def _follow(
+    broadcast: Broadcast,
+    plane: _Plane,
+    client: Hashable,
+    batches: Iterable[Batch],
+    sent: ClientUpdate | None,
+) -> tuple[Journey, Counter[int]]:
+    path, labels = Thinned[Point](MAX_POINTS), Counter[int]()
+
+    def observe(network: Network, x: Array, y: Array) -> None:
+        path.offer(lambda: plane.place(network.w[broadcast.moving] - plane.start))
+        labels.update(_classes(broadcast.recipe.loss, y).tolist())
+
+    upload = watch_client(broadcast, client, _rereadable(f"client {client!r}", batches), observe)
+    points = [*path.kept, plane.place(-upload.delta)]
+    if sent is not None:
+        delta = broadcast.layout.pack(check_update(broadcast.recipe, sent).delta)
+        points.append(plane.place(-delta))
+    dropped = (sent or upload).dropped
+    return Journey(client, [(0.0, 0.0)] if dropped else points, dropped), labels
+
+
+def _classes(loss: Loss, y: Array) -> Array:
+    if isinstance(loss, MeanSquaredError):
+        return np.empty(0, int)
+    if isinstance(loss, SparseCategoricalCrossentropy):
+        return y
+    return y.argmax(axis=1) if y.shape[1] > 1 else (y[:, 0] > 0.5).astype(int)
+
+
+def _rereadable(where: str, items: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(items, Iterator):
+        hint = "The round has used it up. Make it a list before the round, and pass that to both."
+        raise InputError(where, "something that can be read again", "an iterator", hint)
+    return items

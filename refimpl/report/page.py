@@ -1,0 +1,64 @@
+"""Writes charts into one HTML file that needs nothing else, not even a network."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from refimpl.checking.findings import Cause, listing
+from refimpl.extras import require
+from refimpl.files.atomic import replacing
+from refimpl.recipes import Recipe
+from refimpl.report.charts import Chart
+from refimpl.summaries import short
+
+MAX_LAYERS = 20
+
+
+@dataclass(frozen=True)
+class Page:
+    """In the order in which it is read."""
+
+    title: str
+    verdict: str | None
+    headline: str
+    causes: Sequence[Cause] = ()
+    notes: Sequence[str] = ()
+    figures: Mapping[str, str] = field(default_factory=dict)  # a few numbers, shown large
+    sections: Mapping[str, Sequence[Chart]] = field(default_factory=dict)
+    facts: Mapping[str, object] = field(default_factory=dict)
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        jinja2 = require("jinja2", "report")
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "assets"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+        )
+        templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+        charts = {
+            chart.name: chart.frames or [{"data": chart.data, "layout": chart.layout}]
+            for section in self.sections.values()
+            for chart in section
+        }
+        plotly = require("plotly.offline", "report").get_plotlyjs()
+        text = templates.get_template("page.html").render(
+            page=self, charts=charts, plotly=plotly, listing=listing
+        )
+        with replacing(path) as scratch:
+            # A file's name may hold bytes that are not text.
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def recipe_facts(recipe: Recipe) -> dict[str, str]:
+    model = recipe.model
+    facts = {
+        "Algorithm": type(recipe).__name__,
+        "Model": f"{model.size:,} {model.dtype} weights, on inputs of shape {model.input_shape}",
+        "Layers": listing([short(layer) for layer in model.layers], MAX_LAYERS),
+    }
+    for name in (each.name for each in dataclasses.fields(recipe)):
+        if name != "model" and (value := getattr(recipe, name)) is not None:
+            text = value if isinstance(value, str) else short(value)
+            facts[name.replace("_", " ").capitalize()] = text
+    return facts

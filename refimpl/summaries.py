@@ -1,0 +1,144 @@
+"""How models, weights and a round's records look in `print()` and in a notebook."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from refimpl.backend import ClientUpdate, Evaluation, RoundResult, State
+from refimpl.description import Description
+from refimpl.model import Model
+from refimpl.weights import Array, Weights
+
+MAX_ROWS = 40
+
+
+@functools.singledispatch
+def summary(record: Any) -> Any:
+    """A rich renderable of bounded length."""
+    raise TypeError(f"there is no summary of a {type(record).__name__}")
+
+
+@summary.register
+def _model(model: Model) -> Any:
+    sizes = dict.fromkeys((layer.name for layer in model.layers), 0)
+    for parameter in model.parameters:
+        sizes[parameter.name.rpartition("/")[0]] += parameter.size
+    rows = [
+        (layer.name, short(layer), shape, f"{sizes[layer.name]:,}")
+        for layer, shape in zip(model.layers, model.shapes[1:], strict=True)
+    ]
+    trainable = sum(parameter.size for parameter in model.with_role("trainable"))
+    title = f"Model on inputs of shape {model.input_shape}: {model.size:,} {model.dtype} weights"
+    title += f", {trainable:,} of them trainable" if trainable < model.size else ""
+    return Group(Text(title), _table(["name", "layer", "output"], ["weights"], rows, len(rows)))
+
+
+@summary.register
+def _weights(weights: Weights) -> Any:
+    rows = (
+        (name, "×".join(map(str, a.shape)), a.dtype, *_spread(a)) for name, a in weights.items()
+    )
+    return _table(
+        ["array", "shape", "dtype"], ["mean", "std", "min", "max", "NaN/Inf"], rows, len(weights)
+    )
+
+
+@summary.register
+def _state(state: State) -> Any:
+    lines = [f"State before round {state.round}"]
+    for owner, optimizer in [("server", state.server_optimizer), ("base", state.base_optimizer)]:
+        if optimizer.slots:
+            lines.append(
+                f"{owner} optimizer: {optimizer.steps} steps, {', '.join(optimizer.slots)}"
+            )
+    if state.estimates:
+        lines.append(f"norm estimates: {_pairs(state.estimates)}")
+    return Group(Text("\n".join(lines)), summary(state.weights))
+
+
+@summary.register
+def _update(update: ClientUpdate) -> Any:
+    title = f"Update of client {update.client!r}, with weight {update.weight:g}"
+    title += ", DROPPED because its delta was not finite" if update.dropped else ""
+    lines = [title, f"training: {_pairs(update.metrics)}", "delta (start minus end):"]
+    return Group(Text("\n".join(lines)), summary(update.delta))
+
+
+@summary.register
+def _result(result: RoundResult) -> Any:
+    rates = {"client": result.client_learning_rate, "server": result.server_learning_rate}
+    facts = {
+        "training": _pairs(result.metrics),
+        "learning rates": _pairs({side: rate for side, rate in rates.items() if rate is not None}),
+        "aggregator": _pairs(result.measurements),
+        "dropped (not finite)": _some(result.dropped),
+        "without examples": _some(result.empty),
+    }
+    title = f"Round {result.state.round - 1}"
+    title += (
+        " was REJECTED: it had no finite update, so the weights stay" if result.rejected else ""
+    )
+    return Text("\n".join([title, *(f"  {name}: {fact}" for name, fact in facts.items() if fact)]))
+
+
+@summary.register
+def _evaluation(evaluation: Evaluation) -> Any:
+    names, clients = list(evaluation.pooled), evaluation.clients
+    rows = ((client, *(_number(own[name]) for name in names)) for client, own in clients.items())
+    title = Text(f"Evaluation, pooled: {_pairs(evaluation.pooled)}")
+    return Group(title, _table(["client"], names, rows, len(clients)))
+
+
+def short(description: Any) -> str:
+    """The call that makes a description, without its name, and without what is a default."""
+    if not isinstance(description, Description):
+        return getattr(description, "__name__", None) or repr(description)
+    arguments = []
+    for field in dataclasses.fields(description):
+        value, default = getattr(description, field.name), {field.name: field.default}
+        if field.name in ("learning_rate", "pool_size") or field.default is dataclasses.MISSING:
+            arguments.append(short(value))
+        elif field.name != "name" and dataclasses.replace(description, **default) != description:
+            arguments.append(f"{field.name}={short(value)}")
+    return f"{type(description).__name__}({', '.join(arguments)})"
+
+
+def _table(
+    left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]], count: int
+) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
+    for heading in [*left, *right]:
+        table.add_column(heading, justify="left" if heading in left else "right", overflow="fold")
+    for row in itertools.islice(rows, MAX_ROWS):
+        table.add_row(*(Text(str(cell)) for cell in row))
+    table.caption = f"and {count - MAX_ROWS:,} more" if count > MAX_ROWS else None
+    return table
+
+
+@np.errstate(all="ignore")
+def _spread(array: Array) -> list[str]:
+    finite = array[np.isfinite(array)]
+    measures = (np.mean, np.std, np.min, np.max)
+    shown = [f"{measure(finite):.3g}" if finite.size else "" for measure in measures]
+    return [*shown, f"{array.size - finite.size:,}"]
+
+
+def _number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def _pairs(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {_number(value)}" for name, value in values.items())
+
+
+def _some(clients: Sequence[object], limit: int = 10) -> str:
+    more = f" and {len(clients) - limit:,} more" if len(clients) > limit else ""
+    return ", ".join(map(repr, clients[:limit])) + more

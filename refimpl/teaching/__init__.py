@@ -1,0 +1,1 @@
+"""One round of FedAvg, worked in full by the real engine."""
