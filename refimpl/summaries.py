@@ -114,7 +114,13 @@ def short(description: Any) -> str:
 def _table(
     left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]], count: int
 ) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+        caption_justify="left",
+    )
     for heading in [*left, *right]:
         table.add_column(heading, justify="left" if heading in left else "right", overflow="fold")
     for row in itertools.islice(rows, MAX_ROWS):

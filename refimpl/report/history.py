@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, RoundResult, State
-from refimpl.checking.findings import listing
+from refimpl.checking.findings import Cause, listing
 from refimpl.errors import InputError, check_choice, check_kind
 from refimpl.recipes import Recipe
 from refimpl.report.album import Album
@@ -100,6 +100,7 @@ class History:
         title: str = "A federated run",
         verdict: str | None = None,
         findings: Sequence[str] = (),
+        causes: Sequence[Cause] = (),
         facts: Mapping[str, object] | None = None,
     ) -> None:
         """Writes one HTML file that works offline. The first of the `findings` is its headline."""
@@ -110,9 +111,8 @@ class History:
         for kind, rounds in self._troubles.items():
             notes.append(f"{_TROUBLES[kind]} round {listing(rounds)}.")
         facts = {**(facts or {}), **recipe_facts(self._recipe)}
-        Page(title, verdict, headline, (), notes, self._latest(), self._sections(), facts).write(
-            path
-        )
+        heading = title, verdict, headline, causes, notes
+        Page(*heading, self._latest(), self._sections(), facts).write(path)
 
     def __repr__(self) -> str:
         return f"<History of {len(self._rounds):,} rounds: call .show() or .write('run.html')>"
