@@ -1,6 +1,7 @@
 """Live Keras models and optimizers turned into descriptions."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -22,11 +23,30 @@ _KERAS_ONLY = {
     "global_clipnorm": "Leave it out here, and pass FedAvg(gradient_clip_norm=) instead.",
     "decay": "Use InverseTimeDecay(rate, 1, decay) as the rate instead.",
     "weight_decay": "Of TFF's optimizers, only AdamW decays the weights.",
+    "centered": "TFF's RMSprop does not subtract the mean gradient.",
 }
+_NOT_IN_CONFIG = {
+    "_exclude_from_weight_decay": "exclude_from_weight_decay",
+    "_exclude_from_weight_decay_names": "exclude_from_weight_decay",
+    "gradient_transformers": "gradient_transformers",
+}
+# Keras's names for what follows the rate, in the order of refimpl's arguments.
+_SETTINGS = {
+    "Adam": ("beta_1", "beta_2", "epsilon"),
+    "AdamW": ("beta_1", "beta_2", "epsilon", "weight_decay"),
+    "Adagrad": ("initial_accumulator_value", "epsilon"),
+    "RMSprop": ("rho", "epsilon"),
+}
+_SCHEDULES = ("ExponentialDecay", "InverseTimeDecay", "PiecewiseConstantDecay", "CosineDecay")
 
 
-def from_keras(keras_model: Any) -> tuple[Model, Weights]:
-    """The description of a live Keras model that forms one chain, and a copy of its weights."""
+def from_keras(
+    keras_model: Any, *, input_shape: Sequence[int] | None = None
+) -> tuple[Model, Weights]:
+    """The description of a live Keras model that forms one chain, and a copy of its weights.
+
+    `input_shape` is for a model that leaves a size open, such as the length of a sequence.
+    """
     if not isinstance(keras_model, tf.keras.Model) or not keras_model.built:
         hint = "Give its first layer an input_shape, or call its build method."
         raise InputError("from_keras", "a built Keras model", brief(keras_model), hint)
@@ -35,8 +55,38 @@ def from_keras(keras_model: Any) -> tuple[Model, Weights]:
             raise _custom(layer)
     if not _is_stock(keras_model):
         raise _custom(keras_model)
-    model = model_from_config(json.loads(keras_model.to_json()))
-    return model, check_weights(model, keras_model.get_weights())
+    model = model_from_config(_config(keras_model), input_shape=input_shape)
+    _check_nothing_is_missed(keras_model, model)
+    # For a nested model that is frozen, get_weights() puts all statistics last.
+    arrays = [array for layer in _leaves(keras_model) for array in layer.get_weights()]
+    return model, check_weights(model, arrays)
+
+
+def _config(keras_model: Any) -> Any:
+    try:
+        return json.loads(keras_model.to_json())
+    except (TypeError, ValueError, NotImplementedError) as error:
+        found = f"one that Keras cannot describe ({error})"
+        hint = "Use Keras's own initializers, regularizers and activations."
+        raise InputError(keras_model.name, "a model with a config", found, hint) from error
+
+
+def _leaves(layer: Any) -> list[Any]:
+    if not isinstance(layer, tf.keras.Model):
+        return [layer]
+    return [leaf for inner in layer.layers for leaf in _leaves(inner)]
+
+
+def _check_nothing_is_missed(keras_model: Any, model: Model) -> None:
+    """Keras's config omits a model's own `trainable` flag and what `add_loss` attached."""
+    penalties = sum(parameter.regularizer is not None for parameter in model.parameters)
+    if (found := len(keras_model.losses)) != penalties:
+        hint = "Terms from add_loss cannot be read; use a layer's regularizer."
+        raise InputError(keras_model.name, f"{penalties} weight penalties", f"{found} losses", hint)
+    trainable = len(model.with_role("trainable"))
+    if (found := len(keras_model.trainable_weights)) != trainable:
+        hint = "A frozen model holds a layer that is not frozen; set trainable on the layers alone."
+        raise InputError(keras_model.name, f"{trainable} trainable arrays", str(found), hint)
 
 
 def _is_stock(layer: Any) -> bool:
@@ -54,37 +104,67 @@ def from_keras_optimizer(optimizer: Any, *, on_server: bool = False) -> optimize
     """TFF's optimizer with the same formula, or an error that names the difference.
 
     A Keras schedule counts its optimizer's steps: batches on a client, rounds `on_server`.
+    Only the settings carry over, not what the optimizer has accumulated.
     """
-    name, config = type(optimizer).__name__, optimizer.get_config()
+    name = type(optimizer).__name__
     where = f"Keras's {name}"
-    if name == "RMSprop":
-        hint = "Their steps differ by about 1%; use refimpl.RMSprop if TFF's is what you want."
-        raise InputError(where, "TFF's formula, g/(√v + ε)", "Keras's, g/√(v + ε)", hint)
-    if name not in ("SGD", "Adam", "AdamW", "Adagrad") or not _is_stock(optimizer):
-        raise InputError("optimizer", "SGD, Adam, AdamW or Adagrad", name, "TFF has no twin of it.")
+    _check_formula(where, optimizer)
+    rate = _rate(_typed_rate(optimizer), on_server)
+    config = optimizer.get_config()
     for setting, hint in _KERAS_ONLY.items():
         if config.get(setting) and (name, setting) != ("AdamW", "weight_decay"):
             raise InputError(where, f"no {setting}", f"{setting}={config[setting]}", hint)
-
-    rate = _rate(config["learning_rate"], on_server)
     if name == "SGD" and config["momentum"] and not isinstance(rate, float):
         hint = "Keras keeps rate·g in the momentum and TFF keeps g, so they part when it changes."
         raise InputError(where, "a constant rate with momentum", "a schedule", hint)
-    if name == "Adagrad":
-        return optimizers.Adagrad(rate, config["initial_accumulator_value"], config["epsilon"])
-    moments = ["beta_1", "beta_2", "epsilon"]
-    settings = {"SGD": ["momentum"], "Adam": moments, "AdamW": [*moments, "weight_decay"]}[name]
-    return getattr(optimizers, name)(rate, **{key: config[key] or 0.0 for key in settings})
+    if name == "SGD":
+        return optimizers.SGD(rate, _as_typed(config["momentum"]) or None)
+    return getattr(optimizers, name)(rate, *(_as_typed(config[key]) for key in _SETTINGS[name]))
+
+
+def _check_formula(where: str, optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    is_legacy = isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer)
+    if name not in ("SGD", *_SETTINGS) or not _is_stock(optimizer):
+        found = name if _is_stock(optimizer) else brief(optimizer)
+        hint = "TFF has no twin of any other. Pass the optimizer itself, not its name or class."
+        raise InputError("optimizer", "Keras's own SGD, Adam, AdamW or Adagrad", found, hint)
+    if name == "RMSprop" and not is_legacy:
+        hint = "They part where gradients are small; use refimpl.RMSprop if you want TFF's."
+        raise InputError(where, "TFF's formula, g/(√v + ε)", "Keras's, g/√(v + ε)", hint)
+    if name == "Adagrad" and is_legacy:
+        hint = "tf.keras.optimizers.Adagrad has TFF's formula."
+        raise InputError(where, "TFF's formula, g/√(v + ε)", "the legacy one, g/(√v + ε)", hint)
+    if name == "RMSprop" and optimizer.get_config()["momentum"]:
+        raise InputError(where, "no momentum", "some", "TFF's RMSprop has no momentum.")
+    # These change the step, and are missing from the optimizer's config.
+    for attribute, feature in _NOT_IN_CONFIG.items():
+        if getattr(optimizer, attribute, None):
+            raise InputError(where, f"no {feature}", "a use of it", "TFF's optimizers lack it.")
+
+
+def _typed_rate(optimizer: Any) -> Any:
+    """The schedule, function or variable behind `learning_rate`, which may be only its value."""
+    if isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer):
+        return optimizer._hyper["learning_rate"]
+    return optimizer._learning_rate
+
+
+def _as_typed(value: Any) -> float:
+    """The shortest decimal of Keras's float32, which is what the user typed."""
+    return float(str(value.numpy() if tf.is_tensor(value) else value))
 
 
 def _rate(rate: Any, on_server: bool) -> Any:
-    if not isinstance(rate, dict):
-        return float(str(rate))  # the shortest decimal of Keras's float32: what the user typed
-    name, config = rate["class_name"], dict(rate["config"])
-    supported = ("ExponentialDecay", "InverseTimeDecay", "PiecewiseConstantDecay", "CosineDecay")
-    if name not in supported or config.pop("warmup_target", None) is not None:
-        hint = "Pass a Python function of the round as the rate instead."
-        raise InputError("learning_rate", f"{', '.join(supported)} without warm-up", name, hint)
+    if not callable(rate):
+        return _as_typed(rate)
+    name = type(rate).__name__
+    hint = "Give refimpl's optimizer a Python function of the round as its rate instead."
+    if name not in _SCHEDULES or not _is_stock(rate):
+        raise InputError("learning_rate", "Keras's own " + ", ".join(_SCHEDULES), name, hint)
+    config = rate.get_config()
+    if (target := config.pop("warmup_target", None)) is not None:
+        raise InputError("learning_rate", "no warm-up", f"warmup_target={target}", hint)
     arguments = {key: value for key, value in config.items() if key not in ("name", "warmup_steps")}
     schedule = getattr(schedules, name)(**arguments)
     return schedule if on_server else schedules.PerBatch(schedule)

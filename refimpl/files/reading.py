@@ -16,7 +16,7 @@ FilePath = str | os.PathLike[str]
 # A file may unpack to the larger of these. Real weights shrink by a tenth, and images 20-fold.
 ALWAYS_ALLOWED_BYTES = 256 * 2**20
 MAX_EXPANSION = 100
-MAX_JSON_BYTES = 64 * 2**20
+MAX_JSON_BYTES = 64 * 2**20  # a model of 1,000 layers takes 1 MiB
 
 COPY_AGAIN = "It may be cut short or damaged; copy or save it again."
 _SIGNATURES = {
@@ -24,11 +24,14 @@ _SIGNATURES = {
     b"\x89HDF\r\n\x1a\n": "an HDF5 file",
     b"\x93NUMPY": "a .npy array",
     b"\x1f\x8b": "a gzip file",
+    b"{": "a JSON document",
     b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
     **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
 }
 # What zipfile, NumPy, json and h5py raise on bytes that they cannot follow.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, KeyError)
+_BAD_BYTES = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
+# What following a JSON document raises when a part is missing or of another type.
+_BAD_STRUCTURE = (LookupError, TypeError, AttributeError, OverflowError)
 
 
 def looks_like(path: FilePath) -> str:
@@ -70,9 +73,21 @@ def reporting_damage(where: FilePath, expected: str) -> Iterator[None]:
         yield
     except (InputError, PermissionError):
         raise
-    except (*_DAMAGE, TypeError, OverflowError) as error:
-        found = f"one that cannot be read ({str(error)[:200] or type(error).__name__})"
+    except _BAD_BYTES + _BAD_STRUCTURE as error:
+        found = f"one that cannot be read ({type(error).__name__}: {str(error)[:200]})"
         raise InputError(str(where), expected, found, COPY_AGAIN) from error
+
+
+@contextlib.contextmanager
+def naming(place: FilePath) -> Iterator[None]:
+    """Puts the file, or a place in it, in front of an error from code that does not know it."""
+    try:
+        yield
+    except InputError as error:
+        if f"{error.where}, ".startswith(f"{place}, "):
+            raise
+        where = f"{place}, {error.where}"
+        raise InputError(where, error.expected, error.found, error.hint) from error
 
 
 @contextlib.contextmanager
@@ -97,6 +112,6 @@ def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
 def parse_json(where: str, text: str | bytes) -> Any:
     if len(text) > MAX_JSON_BYTES:
         expected = f"at most {MAX_JSON_BYTES:,} bytes of JSON"
-        raise InputError(where, expected, f"{len(text):,}", "Check that it is the right file.")
+        raise InputError(where, expected, "more", "Check that it is the right file.")
     with reporting_damage(where, "a JSON document"):
         return json.loads(text)

@@ -1,0 +1,88 @@
+"""Any file of weights or architecture, told apart by its content: suffixes often mislead."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from refimpl.errors import InputError, brief
+from refimpl.files.archive import HEADER
+from refimpl.files.checkpoints import load_checkpoint
+from refimpl.files.hdf5 import open_hdf5
+from refimpl.files.keras_chain import Entry
+from refimpl.files.keras_weights import read_keras_weights
+from refimpl.files.npz import read_npy, read_npz
+from refimpl.files.reading import (
+    MAX_JSON_BYTES,
+    FilePath,
+    looks_like,
+    open_zip,
+    parse_json,
+    read_member,
+)
+from refimpl.files.safetensors_format import read_safetensors
+from refimpl.files.stored import Stored
+
+_FORMATS = "a .keras, .h5, .json, .npz or .safetensors file, or a checkpoint"
+_CONVERT = "Loading it could run code. If you trust it, convert it where it was made: "
+_FROM_PICKLE = _CONVERT + "numpy.savez('weights.npz', *pickle.load(open(path, 'rb')))."
+_FROM_TORCH = _CONVERT + "safetensors.torch.save_file(torch.load(path), 'weights.safetensors')."
+_FROM_FOLDER = "Save a SavedModel or a TensorFlow checkpoint as one file: model.save('net.h5')."
+
+
+def read_stored(path: FilePath, config: Entry | None = None) -> Stored:
+    """`config` is the architecture to assume for a Keras file that has none of its own."""
+    if Path(path).is_dir():
+        raise InputError(str(path), _FORMATS, "a folder", _FROM_FOLDER)
+    match found := looks_like(path):
+        case "an HDF5 file":
+            return _read_hdf5(path, config)
+        case "a zip archive":
+            return _read_zip(path)
+        case "a safetensors file":
+            return read_safetensors(path)
+        case "a .npy array":
+            return Stored({Path(path).stem: read_npy(path)}, "saved")
+        case "a pickle":
+            raise InputError(str(path), _FORMATS, found, _FROM_PICKLE)
+    if found == "a JSON document" or (
+        Path(path).suffix.lower() == ".json" and "empty" not in found
+    ):
+        with Path(path).open("rb") as file:
+            return Stored({}, "none", _config(path, file.read(MAX_JSON_BYTES + 1)))
+    raise InputError(str(path), _FORMATS, found, "Check that it is the right file, and whole.")
+
+
+def _read_hdf5(path: FilePath, config: Entry | None) -> Stored:
+    with open_hdf5(path) as nodes:
+        text = nodes[""].attrs.get("model_config")
+        own = None if text is None else _config(path, text)
+        return replace(read_keras_weights(path, nodes, own or config), architecture=own)
+
+
+def _read_zip(path: FilePath) -> Stored:
+    with open_zip(path, "Save it again.") as archive:
+        members = archive.namelist()
+        if "config.json" in members:
+            config = _config(path, read_member(archive, "config.json"))
+            with open_hdf5(path, read_member(archive, "model.weights.h5")) as nodes:
+                return replace(read_keras_weights(path, nodes, config), architecture=config)
+    if any(name.endswith("data.pkl") for name in members):
+        raise InputError(str(path), _FORMATS, "a PyTorch pickle", _FROM_TORCH)
+    if HEADER in members:
+        saved = load_checkpoint(path)
+        return Stored(dict(saved.state.weights.items()), "layers", saved.recipe.model)
+    return Stored(read_npz(path), "saved")
+
+
+def _config(path: FilePath, text: str | bytes) -> Entry:
+    config: Any = parse_json(str(path), text)
+    if isinstance(config, str):  # json.dump(model.to_json(), file) encodes it twice
+        config = parse_json(str(path), config)
+    match config:
+        case {"class_name": str(), "config": dict() | list()}:
+            return config
+        case {"layers": list()}:  # from get_config, which leaves out the class
+            kind = "Functional" if "output_layers" in config else "Sequential"
+            return {"class_name": kind, "config": config}
+    found = f"JSON with the keys {list(config)[:5]}" if isinstance(config, dict) else brief(config)
+    raise InputError(str(path), "a Keras architecture", found, "Write it with model.to_json().")

@@ -1,0 +1,135 @@
+"""Models and weights in and out of files, without TensorFlow."""
+
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import InputError, check_choice, check_kind
+from refimpl.extras import require
+from refimpl.files import keras_writing
+from refimpl.files.atomic import replacing
+from refimpl.files.keras_config import model_from_config
+from refimpl.files.matching import match_arrays
+from refimpl.files.model_reading import read_stored
+from refimpl.files.npz import write_arrays
+from refimpl.files.pytorch_layout import from_pytorch, has_pytorch_names
+from refimpl.files.reading import FilePath, naming
+from refimpl.files.safetensors_format import write_safetensors
+from refimpl.files.stored import Stored, split_name
+from refimpl.model import Model
+from refimpl.weight_checks import check_weights
+from refimpl.weights import Weights
+
+LAYOUTS = ("keras", "pytorch")
+
+
+def load_model(
+    path: FilePath,
+    weights: FilePath | None = None,
+    *,
+    layout: str = "keras",
+    input_shape: Sequence[int] | None = None,
+) -> tuple[Model, Weights | None]:
+    """The model in a file, with its own weights or with those in the file `weights`.
+
+    Architecture JSON alone gives None for the weights, which `backend.initialize` then draws.
+    `input_shape` is for a model that leaves a size open. `layout` is as in `load_weights`.
+    """
+    stored = read_stored(path)
+    if (architecture := stored.architecture) is None:
+        hint = "Pass the architecture as the model, and this file as its weights."
+        raise InputError(str(path), "a model's architecture", "weights alone", hint)
+    if isinstance(architecture, Model):
+        model = replace(architecture, input_shape=tuple(input_shape or architecture.input_shape))
+        architecture = keras_writing.config_of(model)
+    else:
+        model = model_from_config(architecture, str(path), input_shape)
+    if weights is not None:
+        return model, _fitted(weights, read_stored(weights, architecture), model, layout)
+    return model, _fitted(path, stored, model, layout) if stored.arrays else None
+
+
+def load_weights(path: FilePath, model: Model | None = None, *, layout: str = "keras") -> Weights:
+    """A file's weights as `model` needs them, or without a model just as the file has them.
+
+    `layout="pytorch"` converts a `state_dict`: names, kernels, and the order after a Flatten.
+    """
+    if model is not None:
+        check_kind("load_weights(model)", model, (Model,), "tff_backend.from_keras makes one.")
+        return _fitted(path, read_stored(path, keras_writing.config_of(model)), model, layout)
+    if check_choice("layout", layout, LAYOUTS) != "keras":
+        hint = "Only a model says which arrays are kernels, and where an image is flattened."
+        raise InputError(str(path), "a model to convert the layout for", "none", hint)
+    return Weights(_with_arrays(path, read_stored(path)).arrays)
+
+
+def _with_arrays(path: FilePath, stored: Stored) -> Stored:
+    if not stored.arrays:
+        raise InputError(str(path), "weights", "none", "Pass the file that holds the weights.")
+    for name, array in stored.arrays.items():
+        if array.dtype.kind not in "fiub":
+            hint = "Check that it is a file of weights."
+            raise InputError(f"{path}, {name}", "numbers", f"dtype {array.dtype}", hint)
+    return stored
+
+
+def _fitted(path: FilePath, stored: Stored, model: Model, layout: str) -> Weights:
+    check_choice("layout", layout, LAYOUTS)
+    stored = _with_arrays(path, stored)
+    with naming(path):
+        if layout == "pytorch":
+            arrays = from_pytorch(stored, model)
+        elif has_pytorch_names(stored):  # a square kernel would fit, transposed
+            hint = "Pass layout='pytorch' (on the command line, --layout pytorch) to convert them."
+            raise InputError("its arrays", "Keras's names and layout", "PyTorch's names", hint)
+        else:
+            arrays = match_arrays(stored, {split_name(p.name): p.shape for p in model.parameters})
+    return check_weights(model, arrays).map(np.ascontiguousarray)
+
+
+def _write_npz(path: Path, model: Model, weights: Weights) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        write_arrays(archive, weights.items())
+
+
+# By suffix: the writer, and the library that it needs.
+_WRITERS: dict[str, tuple[Callable[[Path, Model, Any], None], str | None]] = {
+    ".keras": (keras_writing.write_keras, "h5py"),
+    ".weights.h5": (keras_writing.write_weights_h5, "h5py"),
+    ".h5": (keras_writing.write_h5, "h5py"),
+    ".hdf5": (keras_writing.write_h5, "h5py"),
+    ".json": (keras_writing.write_json, None),
+    ".npz": (_write_npz, None),
+    ".safetensors": (write_safetensors, "safetensors"),
+}
+
+
+def check_savable(path: FilePath, model: Model, *, with_weights: bool = True) -> str:
+    """The format that `save_model` would write. Call it before training, to fail early."""
+    check_kind("save_model(model)", model, (Model,), "Call save_model(path, model, weights).")
+    suffix = next(filter(Path(path).name.lower().endswith, _WRITERS), None)
+    if suffix is None:
+        expected = "a name that ends in " + ", ".join(_WRITERS)
+        raise InputError(str(path), expected, Path(path).name, "The suffix chooses the format.")
+    if with_weights == (suffix == ".json"):
+        expected, found = ("no weights", "some") if with_weights else ("weights", "none")
+        hint = "A .json file holds the architecture alone; every other format holds weights."
+        raise InputError(str(path), expected, found, hint)
+    if library := _WRITERS[suffix][1]:
+        require(library, "files")
+    if suffix not in (".npz", ".safetensors"):
+        with naming(path):
+            keras_writing.check_layer_names(model)
+    return suffix
+
+
+def save_model(path: FilePath, model: Model, weights: Any = None) -> None:
+    """Writes the format that the suffix names. `weights` may also be a list or a `State`."""
+    write = _WRITERS[check_savable(path, model, with_weights=weights is not None)][0]
+    checked = None if weights is None else check_weights(model, weights)
+    with replacing(path) as scratch:
+        write(scratch, model, checked)

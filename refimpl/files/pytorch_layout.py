@@ -1,0 +1,82 @@
+"""PyTorch's names and layouts turned into Keras's, for a model that is described in Keras's."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from refimpl import layers
+from refimpl.errors import InputError
+from refimpl.files.matching import match_arrays
+from refimpl.files.stored import Stored, split_name
+from refimpl.model import Model
+from refimpl.shapes import Shape
+from refimpl.weights import Array
+
+_NAMES = {
+    **dict.fromkeys(["kernel", "gamma", "embeddings"], "weight"),
+    **dict.fromkeys(["bias", "beta"], "bias"),
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+# Keras's axes in PyTorch's order: (outputs, inputs), and (outputs, inputs, height, width).
+_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
+
+
+def has_pytorch_names(stored: Stored) -> bool:
+    return any(split_name(name)[1] == "weight" for name in stored.arrays)
+
+
+def from_pytorch(stored: Stored, model: Model) -> list[Array]:
+    """A `state_dict`, or the list of its values, as the model's arrays."""
+    # The only scalars are BatchNorm's num_batches_tracked, which Keras does not keep.
+    arrays = {name: array for name, array in stored.arrays.items() if array.ndim}
+    keys = [split_name(parameter.name) for parameter in model.parameters]
+    axes = [
+        _KERNEL_AXES[len(p.shape)] if weight == "kernel" else tuple(range(len(p.shape)))
+        for (_, weight), p in zip(keys, model.parameters, strict=True)
+    ]
+    wanted = {
+        (layer, _NAMES[weight]): tuple(parameter.shape[axis] for axis in order)
+        for (layer, weight), parameter, order in zip(keys, model.parameters, axes, strict=True)
+    }
+    matched = match_arrays(replace(stored, arrays=arrays), wanted)
+    rows, converted = _flattened_rows(model), []
+    for (layer, weight), array, order in zip(keys, matched, axes, strict=True):
+        array = array.transpose(np.argsort(order))
+        # A Dense layer's bias belongs to its outputs, which are in the same order in both.
+        converted.append(array[rows[layer]] if layer in rows and weight != "bias" else array)
+    return converted
+
+
+def _flattened_rows(model: Model) -> dict[str | None, Array]:
+    """For each layer that reads a flattened image: where PyTorch has each of Keras's inputs.
+
+    Keras flattens (height, width, channels), and PyTorch (channels, height, width).
+    """
+    rows, order = {}, None
+    for layer, before, after in zip(model.layers, model.shapes, model.shapes[1:], strict=False):
+        if isinstance(layer, layers.Flatten | layers.Reshape) and before != after:
+            if _order_matters(after) or (_order_matters(before) and len(after) > 1):
+                raise _no_twin(layer, f"a reshape from {before} to {after}")
+            if _order_matters(before):
+                height, width, channels = before
+                positions = np.arange(math.prod(before)).reshape(channels, height, width)
+                order = positions.transpose(1, 2, 0).ravel()
+                continue
+        if order is not None:
+            if isinstance(layer, layers.GroupNormalization | layers.Reshape) and len(before) == 1:
+                raise _no_twin(layer, f"{type(layer).__name__} on a flattened image")
+            rows[layer.name] = order
+        if isinstance(layer, layers.Dense):
+            order = None
+    return rows
+
+
+def _order_matters(shape: Shape) -> bool:
+    return len(shape) == 3 and 1 < shape[-1] < math.prod(shape)
+
+
+def _no_twin(layer: layers.Layer, found: str) -> InputError:
+    hint = "PyTorch puts channels first, so it would compute something else; convert by hand."
+    return InputError(f"layer {layer.name}", "a layer with a twin in PyTorch", found, hint)
