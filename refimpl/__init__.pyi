@@ -46,6 +46,7 @@ from .losses import (
 from .model import Model
 from .optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, Yogi
 from .recipes import FedAvg, FedProx, FedSGD, MimeLite
+from .report.history import History
 from .schedules import (
     CosineDecay,
     ExponentialDecay,

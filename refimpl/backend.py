@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from refimpl.display import Displayed
 from refimpl.recipes import Recipe
 from refimpl.weights import Array, Weights
 
@@ -19,7 +20,7 @@ class OptimizerState:
 
 
 @dataclass(frozen=True)
-class State:
+class State(Displayed):
     """All that the server keeps between rounds. A state from one backend runs on the other."""
 
     weights: Weights
@@ -30,7 +31,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class ClientUpdate:
+class ClientUpdate(Displayed):
     """What one client sends back. Edit it with `dataclasses.replace`."""
 
     client: Hashable
@@ -42,7 +43,7 @@ class ClientUpdate:
 
 
 @dataclass(frozen=True)
-class RoundResult:
+class RoundResult(Displayed):
     state: State
     metrics: Metrics  # from training: each batch is scored just before its own step
     client_learning_rate: float | None  # the first batch's under PerBatch; None for FedSGD
@@ -54,7 +55,7 @@ class RoundResult:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Displayed):
     """Scores of fixed weights in inference mode, unlike a round's training metrics."""
 
     pooled: Metrics

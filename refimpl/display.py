@@ -7,10 +7,12 @@ _HTML = '<pre style="white-space:pre;overflow-x:auto;line-height:1.3">{code}</pr
 
 
 class Displayed:
-    """Subclasses define `__rich__`. Users' text goes in as `rich.text.Text`, never as markup."""
+    """Reports define their own `__rich__`. Users' text goes in as `Text`, never as markup."""
 
     def __rich__(self) -> Any:
-        raise NotImplementedError
+        from refimpl.summaries import summary  # it imports the records that inherit from here
+
+        return summary(self)
 
     def _recorded(self) -> Any:
         from rich.console import Console  # a tenth of a second that most programs never need

@@ -11,6 +11,7 @@ import numpy as np
 
 from refimpl import initializers, seeds
 from refimpl.description import Description
+from refimpl.display import Displayed
 from refimpl.errors import InputError, brief, check_choice, check_kind
 from refimpl.layers import DEFAULT_NAMES, Embedding, Layer, check_sizes
 from refimpl.regularizers import L1L2
@@ -80,7 +81,7 @@ def _dtype(where: str, value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Model(Description):
+class Model(Description, Displayed):
     """Layers applied in order to examples of `input_shape`. It holds no weights.
 
     >>> from refimpl import Dense

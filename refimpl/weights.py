@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from refimpl.display import Displayed
+
 Array = NDArray[Any]
 
 
-class Weights(Sequence[Array]):
+class Weights(Sequence[Array], Displayed):
     """Arrays in Keras's `get_weights()` order and layout, each also under its name.
 
     >>> weights = Weights({"dense/kernel": np.ones((3, 2)), "dense/bias": np.zeros(2)})

@@ -139,9 +139,9 @@ class TffBackend:
                 dropped = bool(weight == 0 and feed.weight(recipe.weighting))
                 delta = self._names.named(delta)
                 gradient = self._names.named(gradients[index][0]) if gradients else None
-                if dropped:  # stock Mime Lite lets a NaN gradient poison every later round
+                if dropped:  # stock Mime Lite and FedSGD would keep its NaN gradient and loss
                     delta = delta.map(lambda array: tf.zeros_like(array).numpy())
-                    gradient = gradient and delta
+                    gradient, scores[index] = gradient and delta, metrics.pool(recipe, [])
                 yield ClientUpdate(
                     feed.client, delta, float(weight), scores[index], dropped, gradient
                 )

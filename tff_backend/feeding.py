@@ -22,7 +22,7 @@ _MAX_MIB = 100  # TFF's own limit on one client's serialized dataset
 class Feed:
     client: Hashable
     examples: int
-    empty_batches: bool
+    odd: bool  # it has a NaN, or a batch of no rows
     dataset: Any
 
     def weight(self, weighting: str) -> int:
@@ -36,14 +36,14 @@ def feeds(recipe: Recipe, round_number: int, cohort: Cohort) -> Iterator[Feed]:
         if (size := sum(x.nbytes + y.nbytes for x, y in batches) / 2**20) > _MAX_MIB - 0.1:
             hint = "TFF takes no more; use fewer epochs, or the NumPy backend, which has no limit."
             raise InputError(f"client {client!r}", f"under {_MAX_MIB} MiB", f"{size:.0f} MiB", hint)
+        odd = any(not len(x) or np.isnan(x.min()) for x, _ in batches)
         if any(map(takes_seed, recipe.model.layers)):
             seed = seeds.derive(recipe.seed, round_number, client)
             batches = [
                 ((x, np.array([seeds.derive(seed, index)], np.int64)), y)
                 for index, (x, y) in enumerate(batches)
             ]
-        rows = [len(y) for _, y in batches]
-        yield Feed(client, sum(rows), 0 in rows, to_dataset(batches))
+        yield Feed(client, sum(len(y) for _, y in batches), odd, to_dataset(batches))
 
 
 def to_dataset(batches: Sequence[Any]) -> Any:

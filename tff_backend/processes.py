@@ -20,7 +20,7 @@ from tff_backend.feeding import Feed
 from tff_backend.gathering import Gathering, gather, gathering_process
 from tff_backend.optimizers import tff_optimizer
 from tff_backend.runtime import safe_runtime
-from tff_backend.tff_models import tff_model
+from tff_backend.tff_models import is_fragile, tff_model
 
 _algorithms = tff.learning.algorithms
 
@@ -44,9 +44,9 @@ class Process:
 
 
 class Processes:
-    def __init__(self, recipe: Recipe, empty_batches: bool) -> None:
+    def __init__(self, recipe: Recipe, careful: bool) -> None:
         self.recipe = recipe
-        self.model_fn = lambda: tff_model(recipe, empty_batches=empty_batches)
+        self.model_fn = lambda: tff_model(recipe, careful=careful)
         # The iterator is the faster loop, but under it seeded Dropout differs from call to call.
         seeded = any(isinstance(x, Dropout) and x.seed is not None for x in recipe.model.layers)
         loops = tff.learning.LoopImplementation
@@ -63,7 +63,7 @@ class Processes:
         recipe = self.recipe
         if borrows_mime(recipe):
             shared = {"loss": recipe.loss, "statistics": recipe.statistics, "seed": recipe.seed}
-            recipe = MimeLite(recipe.model, SGD(0.0), **shared)  # type: ignore[arg-type]
+            recipe = MimeLite(recipe.model, SGD(0.0), recipe.server_optimizer, **shared)  # type: ignore[arg-type]
         return self._stock(recipe, Gathering(), Gathering(), lambda finalizers: gather)
 
     @functools.cached_property
@@ -141,7 +141,8 @@ def processes_for(recipe: Recipe, clients: Iterable[Feed] = ()) -> Processes:
         if name.endswith("_optimizer") and not isinstance(optimizer.learning_rate, PerBatch)
     }
     blanks["aggregator"] = _without_rule(recipe.aggregator)
-    return _cached(replace(recipe, seed=0, **blanks), any(feed.empty_batches for feed in clients))
+    careful = any(map(is_fragile, recipe.model.layers)) and any(feed.odd for feed in clients)
+    return _cached(replace(recipe, seed=0, **blanks), careful)
 
 
 def _without_rule(aggregator: Aggregator) -> Aggregator:

@@ -17,6 +17,11 @@ def takes_seed(layer: Layer) -> bool:
     return isinstance(layer, Dropout) and layer.seed is None and layer.rate > 0
 
 
+def is_fragile(layer: Layer) -> bool:
+    """In TFF, a batch of no rows makes these crash or give NaN, and max-pooling hides a NaN."""
+    return isinstance(layer, Conv2D | MaxPooling2D | BatchNormalization)
+
+
 def weight_names(recipe: Recipe) -> tuple[list[str], list[str]]:
     """The arrays that TFF holds as trainable, and as non-trainable, in its order."""
     moving = sorted(recipe.moving, key=lambda parameter: parameter.role == "statistic")
@@ -26,7 +31,7 @@ def weight_names(recipe: Recipe) -> tuple[list[str], list[str]]:
 
 # Federated evaluation calls this inside a tf.function, where AutoGraph would rewrite it.
 @tf.autograph.experimental.do_not_convert
-def tff_model(recipe: Recipe, *, empty_batches: bool = False) -> Any:
+def tff_model(recipe: Recipe, *, careful: bool = False) -> Any:
     model = recipe.model
     x_spec: Any = tf.TensorSpec([None, *model.input_shape], model.input_dtype)
     inputs = x = tf.keras.Input(model.input_shape, dtype=model.input_dtype.name)
@@ -39,8 +44,7 @@ def tff_model(recipe: Recipe, *, empty_batches: bool = False) -> Any:
             x = _StatelessDropout(layer.rate, position, model.dtype)(x, inputs[1])
             continue
         twin = keras_layer(model, layer, recipe.seed)
-        fragile = empty_batches and isinstance(layer, Conv2D | MaxPooling2D | BatchNormalization)
-        x = _with_spare_row(twin, x) if fragile else twin(x)
+        x = _carefully(twin, x) if careful and is_fragile(layer) else twin(x)
         statistics += twin.non_trainable_weights if layer.trainable else []
 
     y_spec = tf.TensorSpec([None, *model.output_shape], model.dtype)
@@ -59,10 +63,15 @@ def tff_model(recipe: Recipe, *, empty_batches: bool = False) -> Any:
     return _ReturningStatistics(stock, statistics) if averaged else stock
 
 
-def _with_spare_row(layer: Any, x: Any) -> Any:
-    """Lends a batch of no rows one row of zeros, without which these layers crash or give NaN."""
+def _carefully(layer: Any, x: Any) -> Any:
+    """Lends a batch of no rows one row of zeros, and keeps a NaN that pooling would lose."""
     rows = tf.shape(x)[0]
-    return layer(tf.pad(x, [[0, tf.maximum(1 - rows, 0)], *[[0, 0]] * (len(x.shape) - 1)]))[:rows]
+    x = tf.pad(x, [[0, tf.maximum(1 - rows, 0)], *[[0, 0]] * (len(x.shape) - 1)])
+    y = layer(x)
+    if isinstance(layer, tf.keras.layers.MaxPooling2D):
+        lost = layer(tf.cast(tf.math.is_nan(x), x.dtype)) > 0
+        y = y * tf.where(lost, tf.constant(float("nan"), x.dtype), tf.constant(1, x.dtype))
+    return y[:rows]
 
 
 def _accuracy(recipe: Recipe) -> list[Any]:

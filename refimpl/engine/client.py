@@ -47,10 +47,8 @@ def run_client(broadcast: Broadcast, client: Hashable, batches: Iterable[Batch])
 
     tally, dropped = network.tally, not is_finite(delta)
     if dropped:
-        delta = np.zeros_like(delta)
+        delta, tally = np.zeros_like(delta), Tally(recipe.loss)
         gradient = None if gradient is None else np.zeros_like(gradient)
-        if isinstance(recipe, FedAvg | FedProx):  # TFF's other algorithms keep the metrics
-            tally = Tally(recipe.loss)
     weight = client_weight(recipe.weighting, tally.examples, dropped)
     return Upload(client, delta, weight, tally.metrics(), dropped, gradient)
 

@@ -73,7 +73,8 @@ def _binary(p: Array, y: Array) -> tuple[Array, Array]:
 def _binary_logits(z: Array, y: Array) -> tuple[Array, Array]:
     """The mean over outputs of log(1 + exp(z)) − y·z, so dz = sigmoid(z) − y."""
     outputs = z.shape[1]
-    return np.sum(np.logaddexp(0.0, z) - y * z) / outputs, (sigmoid(z)[0] - y) / outputs
+    softplus: Array = np.logaddexp(0.0, z)
+    return (softplus - y * z).sum() / outputs, (sigmoid(z)[0] - y) / outputs
 
 
 def _squared_error(z: Array, y: Array) -> tuple[Array, Array]:

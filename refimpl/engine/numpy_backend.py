@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+
 from refimpl.aggregators import initial_estimates
 from refimpl.backend import Batch, ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
 from refimpl.batch_checks import check_batches, clients_of
@@ -30,7 +32,7 @@ Result = TypeVar("Result")
 class NumpyBackend:
     """Runs a recipe in NumPy. The bits are the same for any `threads` and `executor`.
 
-    By default, clients whose steps are large enough to gain use every core that the process may use.
+    By default, clients share the cores that the process may use, unless their steps are tiny.
     With an `executor` (a Dask `Client`, or any `concurrent.futures.Executor`) they run there.
     """
 
@@ -53,8 +55,7 @@ class NumpyBackend:
     def next(self, state: State, cohort: Cohort) -> RoundResult:
         state = check_state(self.recipe, state)
         broadcast = self.broadcast(state)
-        with one_blas_thread:
-            return run_server(broadcast, state, self._map(run_client, broadcast, cohort))
+        return _serve(broadcast, state, self._map(run_client, broadcast, cohort))
 
     def client_updates(self, state: State, cohort: Cohort) -> Iterator[ClientUpdate]:
         broadcast = self.broadcast(check_state(self.recipe, state))
@@ -62,8 +63,7 @@ class NumpyBackend:
 
     def server_update(self, state: State, updates: Iterable[ClientUpdate]) -> RoundResult:
         state = check_state(self.recipe, state)
-        with one_blas_thread:
-            return run_server(self.broadcast(state), state, map(self._packed, updates))
+        return _serve(self.broadcast(state), state, map(self._packed, updates))
 
     def evaluate(self, weights: Any, cohort: Cohort) -> Evaluation:
         shared = Predictor(self.recipe.model, weights), self.recipe.loss
@@ -99,6 +99,11 @@ class NumpyBackend:
         gradient = None if update.gradient is None else self.layout.pack(update.gradient)
         delta = self.layout.pack(update.delta)
         return Upload(**vars(update) | {"delta": delta, "gradient": gradient})
+
+
+def _serve(broadcast: Broadcast, state: State, uploads: Iterable[Upload]) -> RoundResult:
+    with one_blas_thread, np.errstate(all="ignore"):  # an overflow shows as a rejected round
+        return run_server(broadcast, state, uploads)
 
 
 def _score_client(

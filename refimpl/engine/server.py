@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from refimpl.backend import RoundResult, State
 from refimpl.engine.aggregation import Aggregation
 from refimpl.engine.broadcast import Broadcast
@@ -17,7 +15,6 @@ from refimpl.recipes import MimeLite
 from refimpl.weights import Array
 
 
-@np.errstate(all="ignore")  # what overflows is reported as a rejected round
 def run_server(broadcast: Broadcast, state: State, uploads: Iterable[Upload]) -> RoundResult:
     recipe = broadcast.recipe
     rate = rate_at(recipe.server_optimizer.learning_rate, state.server_optimizer.steps)

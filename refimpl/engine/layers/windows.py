@@ -50,7 +50,7 @@ class Windows:
 
         At those positions of the window, the cell lies on those pixels, and not on padding.
         """
-        taps = {}
+        taps: dict[tuple[int, ...], tuple[Index, Index]] = {}
         for i, j in np.ndindex(self.size):
             if (down := self._visits(0, i)) and (across := self._visits(1, j)):
                 taps[i, j] = np.s_[:, down[0], across[0]], np.s_[:, down[1], across[1]]

@@ -1,0 +1,1 @@
+"""The engine against oracles and identities, without TFF."""

@@ -1,0 +1,129 @@
+"""What FedAvg must satisfy whatever TFF does."""
+
+import copy
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import refimpl as ri
+from parity_tests import oracles, strategies
+from parity_tests.small import MSE, digits_cohort, gradient, line, rows, start
+
+CNN = dataclasses.replace(ri.zoo.cnn((8, 8, 1)), dtype="float64")
+
+
+def assert_same(first, second, tolerance=1e-13):
+    for a, b in zip(first, second, strict=True):
+        assert_allclose(a, b, rtol=0, atol=tolerance)
+
+
+def one_round(recipe, cohort):
+    backend = ri.NumpyBackend(recipe)
+    return backend.next(backend.initialize(), cohort).state.weights
+
+
+def descend(weights, x, y, rate):
+    return [w - rate * g for w, g in zip(weights, gradient(CNN, weights, x, y).delta, strict=True)]
+
+
+def test_one_client_equals_plain_sgd():
+    batches, weights = digits_cohort()[0], ri.initial_weights(CNN)
+    for x, y in batches:
+        weights = descend(weights, x, y, 0.1)
+    assert_same(one_round(ri.FedAvg(CNN, ri.SGD(0.1)), [batches]), weights)
+
+
+@pytest.mark.parametrize("recipe", [ri.FedAvg(CNN, ri.SGD(0.1)), ri.FedSGD(CNN)])
+def test_one_full_batch_each_equals_central_descent(recipe):
+    pooled = ri.load_digits()[:87]
+    expected = descend(ri.initial_weights(CNN), pooled.x, pooled.y, 0.1)
+    assert_same(one_round(recipe, digits_cohort(batch_size=None)), expected)
+
+
+def test_the_mean_delta_at_rate_one_is_the_average_of_the_clients_weights():
+    recipe, cohort = ri.FedAvg(CNN, ri.SGD(0.1)), digits_cohort()
+    local = [one_round(recipe, [client]) for client in cohort]
+    expected = [np.average(arrays, 0, (30, 50, 7)) for arrays in zip(*local, strict=True)]
+    assert_same(one_round(recipe, cohort), expected)
+    assert_same(one_round(recipe, cohort[::-1]), expected)
+
+
+def test_fedprox_without_strength_and_mime_without_state_are_fedavg():
+    recipes = ri.FedProx(CNN, ri.SGD(0.1), proximal_strength=0), ri.MimeLite(CNN, ri.SGD(0.1))
+    expected = one_round(ri.FedAvg(CNN, ri.SGD(0.1)), digits_cohort())
+    assert all(one_round(recipe, digits_cohort()) == expected for recipe in recipes)
+
+
+@st.composite
+def runs(draw, recipes):
+    recipe, rng = (
+        draw(recipes.flatmap(strategies.with_rates)),
+        np.random.default_rng(draw(strategies.seeds)),
+    )
+    sizes = draw(st.lists(strategies.cohort_sizes, min_size=3, max_size=4))
+    cohorts = [strategies.random_cohort(recipe, [[3, 0, 2], *each], rng) for each in sizes]
+    return recipe, strategies.random_weights(recipe.model, rng), cohorts
+
+
+_linear = strategies.recipes().map(lambda r: dataclasses.replace(r, model=line(inputs=3), loss=MSE))
+
+
+@settings(max_examples=3 * settings().max_examples)
+@given(runs(_linear))
+def test_every_algorithm_equals_plain_loops(run):
+    recipe, weights, cohorts = run
+    backend, oracle = ri.NumpyBackend(recipe), oracles.LinearRun(recipe, weights[0])
+    state = backend.initialize(weights)
+    for number, cohort in enumerate(cohorts):
+        result = backend.next(state, cohort)
+        oracle.next(cohort)
+        state = result.state
+        assert_allclose(state.weights[0], oracle.w, rtol=1e-9, atol=1e-11)
+        assert result.measurements == pytest.approx(oracle.measurements, 1e-9)
+        assert state.estimates == pytest.approx(oracle.estimates, 1e-9)
+        server_rate = oracles.rate(recipe.server_optimizer.learning_rate, number)
+        assert result.server_learning_rate == pytest.approx(server_rate, 1e-12, 1e-15)
+
+
+@given(runs(strategies.recipes("float32")), st.integers(2, 5))
+def test_halves_threads_and_executors_give_the_same_bits_and_change_no_input(run, threads):
+    recipe, weights, (first, cohort, *_) = run
+    plain = ri.NumpyBackend(recipe, threads=1)
+    state = plain.next(plain.initialize(weights), first).state
+    saved_state, saved_cohort = copy.deepcopy((state, cohort))
+
+    expected = plain.next(state, cohort)
+    assert ri.NumpyBackend(recipe, threads=threads).next(state, cohort) == expected
+    with ThreadPoolExecutor(threads) as executor:
+        assert ri.NumpyBackend(recipe, executor=executor).next(state, cohort) == expected
+    updates = list(plain.client_updates(state, cohort))
+    saved_updates = copy.deepcopy(updates)
+    assert plain.server_update(state, updates) == expected
+
+    assert (state, updates) == (saved_state, saved_updates)
+    np.testing.assert_equal(cohort, saved_cohort)
+
+
+@given(strategies.schedules(0.01, 0.5), st.integers(0, 40))
+def test_schedules_equal_their_formulas(schedule, step):
+    def reported(rate):
+        backend = ri.NumpyBackend(ri.FedAvg(line(), ri.SGD(rate), loss=MSE))
+        state = dataclasses.replace(start(backend), round=step)
+        return backend.next(state, [[rows(1)]]).client_learning_rate
+
+    assert reported(schedule) == pytest.approx(oracles.rate(schedule, step), 1e-12, 1e-15)
+    assert reported(ri.PerBatch(schedule)) == pytest.approx(oracles.rate(schedule, 0), 1e-12)
+
+
+@pytest.mark.parametrize("optimizer", [ri.SGD(0.1, 0.5), ri.Adam(0.1)])
+def test_a_weight_vector_of_several_blocks_is_stepped_everywhere(optimizer):
+    recipe, rng = ri.FedAvg(line(inputs=150_000), optimizer, loss=MSE), np.random.default_rng(0)
+    batches = [(rng.normal(size=(2, 150_000)) / 400, rng.normal(size=(2, 1))) for _ in range(2)]
+    oracle = oracles.LinearRun(recipe, ri.initial_weights(recipe.model)[0])
+    oracle.next([batches])
+    assert_same(one_round(recipe, [batches]), [oracle.w], 1e-9)

@@ -1,0 +1,196 @@
+"""Layers and losses against plain loops, finite differences and TensorFlow's rules for ties."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import refimpl as ri
+from parity_tests import oracles, strategies
+from parity_tests.small import MSE, gradient
+
+many = settings(max_examples=4 * settings().max_examples)
+
+
+@st.composite
+def problems(draw, dtype="float64"):
+    loss, rng = draw(strategies.losses), np.random.default_rng(draw(strategies.seeds))
+    recipe = ri.FedSGD(draw(strategies.models(loss, dtype)), loss=loss)
+    batch = strategies.random_batch(recipe, draw(st.sampled_from([4, 3, 5, 1])), rng)
+    return recipe, strategies.random_weights(recipe.model, rng), *batch
+
+
+@many
+@given(problems())
+def test_predictions_and_scores_equal_plain_loops(problem):
+    recipe, weights, x, y = problem
+    expected = oracles.forward(recipe.model, weights, x)
+    assert_allclose(ri.predict(recipe.model, weights, x), expected, rtol=0, atol=1e-12)
+
+    losses, right = zip(*map(oracles.row_scores, [recipe.loss] * len(x), expected, y), strict=True)
+    scores = {"loss": np.mean(losses), "num_examples": len(x), "num_batches": 1}
+    scores |= {} if recipe.loss == MSE else {"accuracy": np.mean(right)}
+    assert ri.NumpyBackend(recipe).evaluate(weights, [[(x, y)]]).pooled == pytest.approx(
+        scores, 1e-9
+    )
+
+
+@many
+@given(problems())
+def test_the_training_loss_equals_plain_loops(problem):
+    recipe, weights, x, y = problem
+    layers = [layer for layer in recipe.model.layers if not isinstance(layer, ri.Dropout)]
+    model = dataclasses.replace(recipe.model, layers=layers)
+    outputs = oracles.forward(model, weights, x, training=True)
+    expected = np.mean(
+        [oracles.row_scores(recipe.loss, *row)[0] for row in zip(outputs, y, strict=True)]
+    )
+    assert gradient(model, weights, x, y, recipe.loss).metrics["loss"] == pytest.approx(
+        expected, 1e-9
+    )
+
+
+@many
+@given(problems(), strategies.seeds)
+def test_gradients_equal_finite_differences(problem, seed):
+    recipe, weights, x, y = problem
+    model, rng = recipe.model, np.random.default_rng(seed)
+    found = gradient(model, weights, x, y, recipe.loss).delta
+
+    def objective(index, move):
+        moved = [w + move if i == index else w for i, w in enumerate(weights)]
+        return gradient(model, moved, x, y, recipe.loss).metrics["loss"] + oracles.penalty(
+            model, moved
+        )
+
+    for index, parameter in enumerate(model.parameters):
+        if parameter.role == "trainable":
+            direction = rng.normal(size=parameter.shape)
+            slope = (
+                objective(index, 1e-8 * direction) - objective(index, -1e-8 * direction)
+            ) / 2e-8
+            expected = pytest.approx(slope, rel=1e-5, abs=1e-6 * max(1, objective(0, 0)))
+            assert (found[parameter.name] * direction).sum() == expected, parameter.name
+
+
+@given(problems("float32"))
+def test_float32_stays_float32(problem):
+    recipe, weights, x, y = problem
+    backend, seen = ri.NumpyBackend(recipe), set()
+
+    def watch(step):
+        def function(*arguments, **options):
+            y, backward, learn = step.function(*arguments, **options)
+            seen.add(y.dtype.name)
+            return y, lambda dy: seen.add(dy.dtype.name) or backward(dy), learn
+
+        moment = "rate" in step.settings  # Dropout is recognized by its function
+        return step if moment else dataclasses.replace(step, function=function)
+
+    backend.steps = [watch(step) for step in backend.steps]
+    state = backend.next(backend.initialize(weights), [[(x, y)]]).state
+    arrays = [*state.weights, ri.predict(recipe.model, weights, x)]
+    assert seen | {array.dtype.name for array in arrays} == {"float32"}
+
+
+def slopes(layer, x):
+    """∂Σ layer(x)/∂x, read from the gradient of a bias of zeros in front of the layer."""
+    x = np.array(x, float)
+    layers = [ri.Dense(x.size), ri.Reshape(x.shape), layer, ri.Flatten()]
+    model, weights = ri.Model(layers, (x.size,), "float64"), [np.eye(x.size), np.zeros(x.size)]
+    y = ri.predict(model, weights, x.reshape(1, -1))
+    update = gradient(model, weights, x.reshape(1, -1), y - y.size / 2, MSE)
+    return update.delta["dense/bias"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "expected"),
+    [
+        (ri.ReLU(), [-1, 0, 0.5], [0, 0, 1]),
+        (ri.LeakyReLU(0.25), [-1, 0, 0.5], [0.25, 0.25, 1]),
+        (ri.ReLU(max_value=6), [0, 5, 6, 7], [0, 1, 0, 0]),
+        (ri.ReLU(threshold=0.5), [0.25, 0.5, 1], [0, 0, 1]),
+        (ri.MaxPooling2D(2), [[[1], [2]], [[2], [2]]], [0, 1, 0, 0]),
+        (ri.MaxPooling2D((1, 2), 1, "same"), [[[-3], [-3], [-4]]], [1, 1, 1]),
+        (ri.AveragePooling2D((1, 2), 1, "same"), [[[1], [2]]], [0.5, 1.5]),
+    ],
+)
+def test_kinks_ties_and_padding_follow_tensorflow(layer, x, expected):
+    assert slopes(layer, x) == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "activation", "y"),
+    [
+        (ri.SparseCategoricalCrossentropy(), "softmax", [0]),
+        (ri.CategoricalCrossentropy(), "softmax", [[1, 0]]),
+        (ri.BinaryCrossentropy(), "sigmoid", [[1, 0]]),
+    ],
+)
+def test_a_clipped_probability_passes_no_gradient(loss, activation, y):
+    model, kernel = ri.Model([ri.Dense(2, activation, False)], (1,), "float64"), [[-20.0, 20.0]]
+    update = gradient(model, [kernel], [[1.0]], y, loss)
+    assert not update.delta[0].any()
+    output = oracles.forward(model, [np.array(kernel)], np.ones((1, 1)))[0]
+    assert update.metrics["loss"] == pytest.approx(
+        oracles.row_scores(loss, output, np.array(y[0]))[0], 1e-9
+    )
+
+
+@pytest.mark.parametrize("loss", [ri.SparseCategoricalCrossentropy(), ri.CategoricalCrossentropy()])
+def test_outputs_that_do_not_sum_to_one_are_normalized(loss):
+    model, p = ri.Model([ri.Dense(2, use_bias=False)], (1,), "float64"), [[0.1, 0.3]]
+    update = gradient(
+        model, [p], [[1.0]], [[1, 0]] if isinstance(loss, ri.CategoricalCrossentropy) else [0], loss
+    )
+    assert update.metrics["loss"] == pytest.approx(np.log(4))
+    assert_allclose(update.delta[0], [[1 / 0.4 - 1 / 0.1, 1 / 0.4]])
+
+
+@pytest.mark.filterwarnings("error")
+def test_huge_logits_do_not_overflow():
+    x, kernel = [[1.0]], [[-1000.0, 1000.0]]
+    for activation in ("softmax", "sigmoid"):
+        model = ri.Model([ri.Dense(2, activation, False)], (1,))
+        assert ri.predict(model, [kernel], x).tolist() == [[0, 1]]
+    model, loss = ri.Model([ri.Dense(2, None, False)], (1,)), ri.SparseCategoricalCrossentropy(True)
+    assert gradient(model, [kernel], x, [0], loss).metrics["loss"] == 2000
+
+
+@pytest.mark.parametrize(("from_logits", "undecided"), [(False, 0.5), (True, 0.0)])
+def test_an_undecided_binary_output_counts_as_no(from_logits, undecided):
+    model, loss = ri.Model([ri.Dense(1, use_bias=False)], (1,)), ri.BinaryCrossentropy(from_logits)
+    assert gradient(model, [[[undecided]]], [[1.0]], [0], loss).metrics["accuracy"] == 1
+
+
+def test_many_rows_are_predicted_in_pieces_with_the_same_result():
+    model = ri.Model([ri.Dense(3000), ri.Dense(2)], (2,), "float64")
+    weights, x = ri.initial_weights(model), np.random.default_rng(0).normal(size=(800, 2))
+    assert_allclose(ri.predict(model, weights, x), oracles.forward(model, weights, x), atol=1e-12)
+    assert ri.predict(model, weights, x[:0]).shape == (0, 2)
+
+
+@pytest.mark.parametrize("statistics", ["averaged", "frozen"])
+def test_batch_norm_statistics_are_averaged_unless_frozen(statistics):
+    model = ri.Model([ri.BatchNormalization(momentum=0.75), ri.Dense(1)], (1,), "float64")
+    recipe = ri.FedAvg(model, ri.SGD(0.1), ri.Adam(0.1), loss=MSE, statistics=statistics)
+    backend = ri.NumpyBackend(recipe)
+    cohort = [[([[0.0], [4.0]], [0, 0])], [([[8.0]] * 6, [0] * 6)]]
+    after = backend.next(backend.initialize(), cohort).state.weights
+    # Means 2 and 8, variances 4 and 0, weighted 2:6, and a quarter of the way there from (0, 1).
+    expected = [6.5 / 4, 1.0] if statistics == "averaged" else [0.0, 1.0]
+    assert_array_equal(np.ravel(after[2:4]), expected)
+    lone = backend.next(backend.initialize(), cohort[:1]).state.weights
+    assert lone[3] == (1.75 if statistics == "averaged" else 1.0)
+
+
+def test_frozen_layers_stay_and_still_pass_gradients():
+    model = ri.Model([ri.Dense(3), ri.Dense(2, trainable=False)], (2,), "float64")
+    backend = ri.NumpyBackend(ri.FedAvg(model, ri.AdamW(0.1), ri.AdamW(0.1), loss=MSE))
+    before = backend.initialize()
+    after = backend.next(before, [[([[1.0, 2.0]], [[3.0, 4.0]])]]).state
+    unchanged = [np.array_equal(*pair) for pair in zip(before.weights, after.weights, strict=True)]
+    assert unchanged == [False, False, True, True]
