@@ -1,0 +1,1 @@
+"""Faults planted in weights, and what `diff` makes of them."""

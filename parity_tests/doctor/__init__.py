@@ -1,0 +1,1 @@
+"""Faults planted in models and data, and what `doctor` makes of them."""

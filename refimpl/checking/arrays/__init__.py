@@ -1,0 +1,1 @@
+"""The parts of `diff`: read two weight sets, pair their arrays, explain each pair, name causes."""

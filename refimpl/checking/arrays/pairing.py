@@ -1,0 +1,133 @@
+"""Which observed array really is which expected one: values outrank names and positions."""
+
+from collections.abc import Callable, Hashable
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+
+from refimpl.checking.arrays import alignment
+from refimpl.checking.arrays.entries import Entry, Side
+from refimpl.checking.arrays.matching import Match, match, rounding_floors
+from refimpl.checking.arrays.names import pair_by_key
+from refimpl.weights import Array
+
+_CANDIDATES = 3
+
+
+class Pairing:
+    """`partners` maps expected positions to observed ones; `claims` is what the labels promised."""
+
+    def __init__(self, expected: Side, observed: Side) -> None:
+        self.expected, self.observed = expected.entries, observed.entries
+        named = alignment.by_name(expected, observed)
+        self.by_name = named is not None
+        self.claims = alignment.by_position(expected, observed) if named is None else named
+        self.partners: dict[int, int] = {}
+        self._floors = rounding_floors(self.expected)
+        self._matches: dict[tuple[int, int], Match | None] = {}
+
+        self._add({i: j for i, j in self.claims.items() if self._proved(i, j)})
+        self._search_by_values()
+        self._pair_constants()
+        if not self.by_name:
+            self._pair_by_shape()
+        self._add(self.claims)
+        # What is left of a swap: an array whose own place was taken goes to the place left empty.
+        self._pair_free(lambda entry: entry.array.shape, among_claimed=True)
+
+    def match(self, i: int, j: int) -> Match | None:
+        if (i, j) not in self._matches:
+            self._matches[i, j] = match(self.expected[i], self.observed[j], self._floors[i])
+        return self._matches[i, j]
+
+    def free(self) -> tuple[list[int], list[int]]:
+        """The expected and the observed positions that have no partner."""
+        taken = set(self.partners.values())
+        return (
+            [i for i in range(len(self.expected)) if i not in self.partners],
+            [j for j in range(len(self.observed)) if j not in taken],
+        )
+
+    def moved(self) -> list[int]:
+        """The expected arrays that turned up under another's name, or out of order."""
+        pairs = sorted(self.partners.items())
+        if self.by_name:
+            claimed = set(self.claims.values())
+            return [i for i, j in pairs if self.claims.get(i, -1 if j in claimed else j) != j]
+        in_order = sorted(self.partners.values())
+        return [i for (i, j), place in zip(pairs, in_order, strict=True) if j != place]
+
+    def _proved(self, i: int, j: int) -> bool:
+        found = self.match(i, j)
+        return found is not None and found.change.telling
+
+    def _add(self, pairs: dict[int, int]) -> None:
+        taken = set(self.partners.values())
+        self.partners |= {
+            i: j for i, j in pairs.items() if i not in self.partners and j not in taken
+        }
+
+    def _search_by_values(self) -> None:
+        """Each array is tried only against the few whose profile is nearest, not against all."""
+        ours, theirs = self.free()
+        places = np.array([j for j in theirs if self.observed[j].constant is None], int)
+        sizes = np.array([self.observed[j].array.size for j in places], int)
+        profiles = np.array([_profile(self.observed[j]) for j in places]).reshape(-1, 3)
+        for i in ours:
+            entry = self.expected[i]
+            if (
+                entry.constant is None
+                and (fitting := np.flatnonzero(sizes == entry.array.size)).size
+            ):
+                distances = np.abs(profiles[fitting] - _profile(entry)).sum(axis=1)
+                for k in fitting[np.argsort(distances, kind="stable")[:_CANDIDATES]]:
+                    if self._proved(i, int(places[k])):
+                        self.partners[i], sizes[k] = int(places[k]), -1
+                        break
+
+    def _pair_constants(self) -> None:
+        def key(entry: Entry) -> Hashable:
+            return id(entry) if entry.constant is None else (entry.array.shape, entry.constant)
+
+        self._pair_free(key, among_claimed=True)
+
+    def _pair_by_shape(self) -> None:
+        """Arrays whose values say nothing keep their order, among those of their shape."""
+        ours, theirs = ([_sizes(e) for e in side] for side in (self.expected, self.observed))
+        if sorted(ours) != sorted(theirs):
+            shuffled = bool(self.moved())
+            for i, j in self.partners.items():
+                ours[i] = theirs[j] = i
+            if self.claims and not self.partners.items() - self.claims.items():
+                return  # the same list, with some layer resized
+            for i, j, run in SequenceMatcher(None, ours, theirs, False).get_matching_blocks():
+                self._add({i + step: j + step for step in range(run)})
+            if not shuffled:
+                return
+        self._pair_free(_sizes)
+
+    def _pair_free(self, key: Callable[[Entry], Hashable], among_claimed: bool = False) -> None:
+        ours, theirs = self.free()
+        if among_claimed:
+            claimed = set(self.claims.values())
+            ours, theirs = (
+                [i for i in ours if i in self.claims],
+                [j for j in theirs if j in claimed],
+            )
+        self._add(
+            pair_by_key(
+                ours, theirs, lambda i: key(self.expected[i]), lambda j: key(self.observed[j])
+            )
+        )
+
+
+def _sizes(entry: Entry) -> Any:
+    return tuple(sorted(entry.array.shape))
+
+
+def _profile(entry: Entry) -> Array:
+    """Three numbers that no layout or scale changes, and that rounding changes little."""
+    flat, peak = entry.finite, entry.peak or 1.0
+    means = [flat.mean(dtype=np.float64), np.abs(flat).mean(dtype=np.float64)]
+    return np.abs([sum(entry.extremes), *means]) / peak

@@ -1,0 +1,50 @@
+"""What `doctor` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from refimpl.checking.findings import Cause, Report, listing
+
+
+class Caution(Cause):
+    """A cause that training survives, or that may be meant."""
+
+
+@dataclass(frozen=True, repr=False)
+class DoctorReport(Report):
+    """The verdict is "healthy", "warnings" (training will run) or "faulty"."""
+
+    causes: tuple[Cause, ...]  # faults first
+    examined: str
+    notes: tuple[str, ...]  # what was assumed, and what could not be checked
+
+    passing = ("healthy", "warnings")
+
+    @property
+    def faults(self) -> tuple[Cause, ...]:
+        return tuple(cause for cause in self.causes if not isinstance(cause, Caution))
+
+    @property
+    def warnings(self) -> tuple[Cause, ...]:
+        return tuple(cause for cause in self.causes if isinstance(cause, Caution))
+
+    @property
+    def verdict(self) -> str:  # type: ignore[override]
+        return "faulty" if self.faults else "warnings" if self.causes else "healthy"
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {"verdict": self.verdict, **super().to_dict()}
+        for cause, entry in zip(self.causes, plain["causes"], strict=True):
+            entry["severity"] = "warning" if isinstance(cause, Caution) else "fault"
+        return plain
+
+    def headline(self) -> str:
+        groups = [("Fix", self.faults), ("Consider", self.warnings)]
+        advice = [f"{verb} {listing([c.kind for c in found])}." for verb, found in groups if found]
+        return " ".join([f"examined {self.examined}.", *advice])
+
+    def details(self) -> Sequence[Any]:
+        from rich.text import Text
+
+        return [Text("\n".join(self.notes), "dim")] if self.notes else []
