@@ -1,7 +1,7 @@
 """Labels as class numbers, and the table of how many of each class every client has."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from refimpl.display import Displayed
 from refimpl.errors import InputError
 from refimpl.weights import Array
 
+_MOST_CLASSES = 100_000  # larger integers are quantities
+_MOST_WRITTEN_CLASSES = 1000  # the same, for numbers whose type does not say that they are whole
 _SHOWN_CLIENTS = 40
 _SHOWN_CLASSES = 12  # more do not fit a line as numbers, and are drawn as bars
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -26,6 +28,28 @@ def class_numbers(y: Array) -> Array | None:
         return y.argmax(axis=1) if one_hot else None
     whole = ((y >= 0) & (y < 2**31) & (np.rint(y) == y)).all()
     return y.reshape(-1).astype(np.int32) if whole else None
+
+
+def tidy_labels(y: Array) -> Array:
+    """Class numbers as int32, however they were stored. Other labels stay as they are."""
+    return y.astype(np.int32) if y.shape[1:] in ((), (1,)) and count_classes(y) else y
+
+
+def count_classes(y: Array) -> int | None:
+    if not len(y) or (numbers := class_numbers(y)) is None:
+        return None
+    count = max(int(numbers.max()) + 1, y[0].size)
+    return (
+        count
+        if count <= (_MOST_WRITTEN_CLASSES if y.dtype.kind == "f" else _MOST_CLASSES)
+        else None
+    )
+
+
+def count_all_classes(labels: Iterable[Array]) -> int | None:
+    """From one client's labels at a time."""
+    counts = [count_classes(y) or 0 for y in labels if len(y)]
+    return max(counts) if counts and all(counts) else None
 
 
 def class_labels(y: Array, where: str) -> Array:

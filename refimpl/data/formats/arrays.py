@@ -1,0 +1,172 @@
+"""Examples held in arrays: one pair, a pair for each client, or named arrays as in an .npz."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from refimpl.data.choices import Choices, name_key, option, some
+from refimpl.data.clients import About, Clients
+from refimpl.data.examples import Examples
+from refimpl.data.grouping import Owners, Rows, group
+from refimpl.data.splits import split_of, without_split
+from refimpl.errors import InputError, brief
+from refimpl.weights import Array
+
+_USUAL_NAMES = {
+    "features": ("x", "pixels", "images", "image", "features", "inputs", "data", "arr_0"),
+    "label": ("y", "label", "labels", "target", "targets", "arr_1"),
+    "client": ("client", "client_id", "client_ids", "clients", "writer", "user", "user_id"),
+}
+
+
+def from_arrays(
+    where: str, x: Any, y: Any, owners: Owners | None, choices: Choices, like: About | None
+) -> Clients:
+    examples = paired(where, x, y)
+    x, y, names = examples.x, examples.y, None
+    if owners and owners.codes.shape != (len(y),):
+        expected = f"a client id for each of {len(y):,} rows"
+        raise InputError(where, expected, brief(owners.codes), "Give one id a row.")
+    if y.dtype.kind == "U":
+        y, names = _number_classes(where, y, like)
+    vital = {"y": _gaps(y), **({"client": owners.codes < 0} if owners else {})}
+    return group(Rows(where, Examples(x, y), owners, {"x": _gaps(x)}, vital, names), choices)
+
+
+def from_parts(
+    where: str, parts: Mapping[Any, Examples], choices: Choices, like: About | None
+) -> Clients:
+    """From each client's own arrays."""
+    if not (filled := {client: part for client, part in parts.items() if len(part)}):
+        raise InputError(where, "at least one example", "none", "Check that the export finished.")
+    first = next(iter(filled))
+    for client, part in filled.items():
+        if _form(part) != _form(filled[first]):
+            expected = f"{_form(filled[first])}, as client {first!r} has"
+            hint = "Store all clients' examples in the same way."
+            raise InputError(f"{where}, client {client!r}", expected, _form(part), hint)
+    pooled = Examples.pool(filled.values())
+    owners = Owners.of_sizes({client: len(part) for client, part in parts.items()})
+    return from_arrays(where, pooled.x, pooled.y, owners, choices, like)
+
+
+def from_named(
+    where: str, arrays: Mapping[str, Array], choices: Choices, like: About | None
+) -> Clients:
+    owners = None
+    if name := pick(where, "client", choices.client, arrays):
+        # Beside `writer`, an array `writers` gives the ids that its numbers stand for.
+        owners = owners_from(f"{where}, {name}", arrays[name], arrays.get(f"{name}s"))
+    examples = examples_from(where, arrays, choices)
+    return from_arrays(where, examples.x, examples.y, owners, choices, like)
+
+
+def examples_from(where: str, arrays: Mapping[str, Any], choices: Choices) -> Examples:
+    """The inputs and labels among named arrays. Several inputs are laid side by side."""
+    y = arrays[pick(where, "label", choices.label, arrays)]
+    wanted: Sequence[str | None] = choices.features or [None]
+    parts = [paired(where, arrays[pick(where, "features", name, arrays)], y) for name in wanted]
+    if len(parts) == 1:
+        return parts[0]
+    return Examples(np.hstack([part.x.reshape(len(part), -1) for part in parts]), parts[0].y)
+
+
+def by_split(arrays: Mapping[str, Array]) -> dict[str, dict[str, Array]]:
+    """Names such as `x_train` or `test_label` put an array into one split. Others are in all."""
+    splits = sorted({split_of(name) for name in arrays} - {""}, reverse=True) or ["train"]
+    common = {name: array for name, array in arrays.items() if not split_of(name)}
+    return {
+        split: common | {without_split(n): a for n, a in arrays.items() if split_of(n) == split}
+        for split in splits
+    }
+
+
+def pick(where: str, role: str, wanted: str | None, names: Collection[str]) -> str:
+    """The name that the user chose for `role`, or else a usual one. A client is optional."""
+    keys = {name_key(name): name for name in names}
+    candidates = [name_key(without_split(wanted))] if wanted else _USUAL_NAMES[role]
+    found = wanted if wanted in names else next((keys[k] for k in candidates if k in keys), "")
+    if not found and (wanted or role != "client"):
+        expected = f"an array named {wanted or ' or '.join(candidates[:2])}"
+        raise InputError(where, expected, some(names) or "none", f"Pass {option(role, 'NAME')}.")
+    return found or ""
+
+
+def owners_from(where: str, column: Any, lookup: Array | None = None) -> Owners:
+    values = np.asarray(column)
+    blank = np.array([value is None or value != value for value in values.ravel().tolist()], bool)
+    values = values.ravel()[~blank]
+    distinct, found = np.unique(_as_text(values), return_inverse=True)
+    if lookup is not None and distinct.dtype.kind in "iu":
+        if lookup.ndim != 1 or ((distinct < 0) | (distinct >= len(lookup))).any():
+            expected = f"positions in the list of {lookup.size} ids beside it"
+            raise InputError(where, expected, some(distinct), "Save the ids themselves.")
+        distinct, merged = np.unique(_as_text(lookup)[distinct], return_inverse=True)
+        found = merged[found]
+    codes = np.full(len(blank), -1)
+    codes[~blank] = found
+    return Owners(distinct.tolist(), codes)
+
+
+def paired(where: str, x: Any, y: Any) -> Examples:
+    """Inputs that are numbers, and one label for each."""
+    x, y = _array(f"{where}, x", x), _array(f"{where}, y", y)
+    if not x.ndim or x.shape[:1] != y.shape[:1]:
+        found = f"x of shape {x.shape} and y of shape {y.shape}"
+        raise InputError(where, "one label for each row", found, "Rows come first in both.")
+    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufU":
+        found = f"x of type {x.dtype} and y of type {y.dtype}"
+        hint = "Turn text into token numbers first, or pass a table, whose categories are encoded."
+        raise InputError(
+            where, "inputs that are numbers, with numbers or text as labels", found, hint
+        )
+    return Examples(x[:, None] if x.ndim == 1 else x, y)
+
+
+def _array(where: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind != "O":
+            return _as_text(array)
+        is_text = all(isinstance(item, str) for item in array.flat)
+        return array.astype(str if is_text else np.float64)  # None becomes NaN
+    except (ValueError, TypeError, OverflowError) as error:
+        expected = "rows of equal length, all numbers or all text"
+        raise InputError(where, expected, f"others ({str(error)[:120]})", "Mend them.") from error
+
+
+def _as_text(array: Array) -> Array:
+    if array.dtype.kind == "S":
+        return np.char.decode(array, errors="backslashreplace")
+    return np.array(array.tolist()) if array.dtype.kind == "O" else array
+
+
+def _gaps(array: Array) -> Array:
+    if array.dtype.kind != "f":
+        return np.zeros(len(array), bool)
+    return np.isnan(array).any(axis=tuple(range(1, array.ndim)))
+
+
+def _form(examples: Examples) -> str:
+    x, y = examples.x, examples.y
+    inputs = "bytes" if x.dtype == np.uint8 else "inputs"  # only bytes are scaled as pixels
+    labels = "text" if y.dtype.kind == "U" else "numeric"
+    return f"{inputs} of shape {x.shape[1:]} with {labels} labels of shape {y.shape[1:]}"
+
+
+def _number_classes(
+    where: str, y: Array, like: About | None
+) -> tuple[Array, tuple[str, ...] | None]:
+    distinct, codes = np.unique(y, return_inverse=True)
+    texts = distinct.tolist()
+    if not (like and like.class_names) and all(
+        text.isdecimal() and len(text) < 9 for text in texts
+    ):
+        return distinct.astype(np.int32)[codes].reshape(y.shape), None
+    names = (like.class_names or ()) if like else tuple(texts)
+    numbers = {name: number for number, name in enumerate(names)}
+    if unknown := [text for text in texts if text not in numbers]:
+        expected = f"the labels of the training data ({some(names) or 'numbers'})"
+        raise InputError(where, expected, some(unknown), "Leave those examples out.")
+    return np.array([numbers[text] for text in texts], np.int32)[codes].reshape(y.shape), names

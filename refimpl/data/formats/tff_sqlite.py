@@ -1,0 +1,125 @@
+"""TFF's SQLite databases, such as federated EMNIST, read one client at a time."""
+
+import contextlib
+import functools
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refimpl.data.choices import Choices
+from refimpl.data.clients import About, Clients
+from refimpl.data.examples import Examples
+from refimpl.data.formats.arrays import examples_from
+from refimpl.data.formats.tf_example import parse_example
+from refimpl.data.labels import count_all_classes, tidy_labels
+from refimpl.errors import InputError
+from refimpl.files.reading import COPY_AGAIN, reporting_damage
+from refimpl.weights import Array
+
+# In this order, so that the default is that of TFF's `emnist.load_data`.
+_EMNIST_CLASSES = {"digits_only_train": 10, "digits_only_test": 10, "all_train": 62, "all_test": 62}
+_IN_RANGE = (
+    "SELECT serialized_example_proto FROM examples NOT INDEXED"
+    " WHERE rowid BETWEEN ? AND ? AND split_name = ? AND client_id = ? ORDER BY rowid"
+)
+
+
+class Database:
+    def __init__(self, path: Path, where: str | None = None) -> None:
+        self.path, self.where = path.resolve(), where or str(path)
+        # By split and client: the first row, if rows lie in the order of this list, and how many.
+        self.listed: dict[str, dict[str, tuple[int, int]]] = {}
+        with self.connect() as connection:
+            tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+            if lacking := {"examples", "client_metadata"} - {name for (name,) in tables}:
+                found, hint = f"no table {min(lacking)}", "For other tables, export CSV or Parquet."
+                raise InputError(self.where, "a database of TFF's clients", found, hint)
+            query = "SELECT split_name, client_id, num_examples FROM client_metadata ORDER BY rowid"
+            first = 1
+            for split, client, size in connection.execute(query):
+                self.listed.setdefault(str(split), {})[str(client)] = first, int(size)
+                first += int(size)
+        self._located: dict[str, dict[str, list[int]]] = {}
+
+    @property
+    def splits(self) -> list[str]:
+        known = [split for split in _EMNIST_CLASSES if split in self.listed]
+        return known + sorted(set(self.listed) - set(known))
+
+    @contextlib.contextmanager
+    def connect(self) -> Iterator[sqlite3.Connection]:
+        """Read-only, and anew for each use, so that any thread may read a client."""
+        expected = "a whole database of TFF's clients"
+        with reporting_damage(self.where, expected):
+            try:
+                address = f"{self.path.as_uri()}?mode=ro"
+                with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:
+                    yield connection
+            except sqlite3.Error as error:
+                raise ValueError(error) from error
+
+    def clients(self, split: str, choices: Choices) -> Clients:
+        listed = self.listed[split]
+        if not (filled := [client for client, (_, size) in listed.items() if size]):
+            raise InputError(self.where, f"examples in {split}", "none", "Choose another split.")
+
+        def read(client: str) -> Examples:
+            if not listed[client][1]:
+                return read(filled[0])[:0]
+            where = f"{self.where}, client {client!r}"
+            with reporting_damage(where, "examples of one shape"):
+                examples = examples_from(where, _stack(self._messages(split, client)), choices)
+            return Examples(examples.x, tidy_labels(examples.y))
+
+        def classes() -> int | None:
+            if split in _EMNIST_CLASSES and read(filled[0]).x.shape[1:] == (28, 28):
+                return _EMNIST_CLASSES[split]
+            return count_all_classes(read(client).y for client in filled)
+
+        about = About(self.where, choices, functools.cache(classes), in_memory=False)
+        return Clients(sorted(listed), read, about)
+
+    def _messages(self, split: str, client: str) -> list[bytes]:
+        """TFF's writer makes no index, so asking by client alone would read the whole file.
+
+        It does write rows in the order of its list, which says where to look first.
+        """
+        first, size = self.listed[split][client]
+        with self.connect() as connection:
+            rows = connection.execute(
+                _IN_RANGE, (first, first + size - 1, split, client)
+            ).fetchall()
+            if len(rows) != size:
+                query = "SELECT serialized_example_proto FROM examples WHERE rowid = ?"
+                rowids = self._locate(connection, split).get(client, [])
+                rows = [connection.execute(query, (rowid,)).fetchone() for rowid in sorted(rowids)]
+        if len(rows) != size:
+            where, expected = f"{self.where}, client {client!r}", f"the {size} listed examples"
+            raise InputError(where, expected, str(len(rows)), COPY_AGAIN)
+        return [message for (message,) in rows]
+
+    def _locate(self, connection: sqlite3.Connection, split: str) -> dict[str, list[int]]:
+        """Every client's rows, from one pass over the table, or over its index if it has one."""
+        if split not in self._located:
+            located: dict[str, list[int]] = {}
+            query = "SELECT client_id, rowid FROM examples WHERE split_name = ?"
+            for client, rowid in connection.execute(query, (split,)):
+                located.setdefault(str(client), []).append(rowid)
+            self._located[split] = located
+        return self._located[split]
+
+
+def _stack(messages: list[bytes]) -> dict[str, Array]:
+    examples = [parse_example(message) for message in messages]
+    return {name: _shaped(name, [example[name] for example in examples]) for name in examples[0]}
+
+
+def _shaped(name: str, values: list[Any]) -> Array:
+    """The format keeps no shapes. TFF's reader knows that EMNIST's pixels are 28 × 28."""
+    array = np.stack(values)
+    if name == "pixels" and array.shape[1] == 28 * 28:
+        return array.reshape(-1, 28, 28)
+    return array[:, 0] if array.shape[1] == 1 else array

@@ -1,0 +1,75 @@
+"""Clients from one table with a client column, or from one table for each client."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from refimpl.data.choices import Choices, name_key
+from refimpl.data.clients import About, Clients
+from refimpl.data.grouping import Owners, group
+from refimpl.data.tables.cells import tidy
+from refimpl.data.tables.delimited import read_delimited
+from refimpl.data.tables.encoding import Encoder
+from refimpl.data.tables.sheet import Sheet, stack
+from refimpl.data.tables.typed import from_frame, read_parquet
+from refimpl.errors import InputError
+
+_TOTALS = {"total", "totals", "grand_total", "sum"}
+
+
+def read_tables(
+    where: str, tables: Mapping[Any, Any], choices: Choices, like: About | None
+) -> Clients:
+    """`tables` holds paths or DataFrames by client id. The id None stands for no client."""
+    if like and like.features:
+        choices = replace(choices, features=tuple(feature.column for feature in like.features))
+    sheets = {
+        client: _prepare(_read(where, client, table, choices), choices, first=like is None)
+        for client, table in tables.items()
+    }
+    sizes = {client: len(sheet) for client, sheet in sheets.items()}
+    if not any(sizes.values()):
+        hint = "Check that the export finished."
+        raise InputError(where, "at least one example", "a header without rows", hint)
+    whole = stack(where, list(sheets.values()))
+    for name in choices.categorical if like is None else ():
+        whole.require(name, "categorical")
+    owners = None if None in sizes else Owners.of_sizes(sizes)
+    return group(Encoder(whole, choices, like).rows(owners), choices)
+
+
+def _read(where: str, client: Any, table: Any, choices: Choices) -> Sheet:
+    if not isinstance(table, Path):
+        return from_frame(where if client is None else f"{where}, client {client!r}", table)
+    with table.open("rb") as file:
+        parquet = file.read(4) == b"PAR1" or table.suffix.lower() in (".parquet", ".pq")
+    return read_parquet(table) if parquet else read_delimited(table, choices.label)
+
+
+def _prepare(sheet: Sheet, choices: Choices, first: bool) -> Sheet:
+    """Only the columns that are wanted, tidied by the conventions of their own file."""
+    label = sheet.require(choices.label, "label")
+    # A second file, such as a central test set, need not say whose its rows are.
+    client = choices.client and (
+        sheet.require(choices.client, "client") if first else sheet.find(choices.client)
+    )
+    ignored = {sheet.find(name) for name in choices.ignore}
+    features = [sheet.require(name, "features") for name in choices.features] or sheet.columns
+    wanted = {label, client} | (set(features) - ignored)
+    _refuse_total(sheet)
+    sheet = replace(sheet, columns={n: cells for n, cells in sheet.columns.items() if n in wanted})
+    verbatim = [name for name in map(sheet.find, choices.categorical) if name]
+    return tidy(sheet, client, verbatim, choices.decimal)
+
+
+def _refuse_total(sheet: Sheet) -> None:
+    """A spreadsheet's last row of sums would pass for an example, a class or a client."""
+    name, column = next(iter(sheet.columns.items()))
+    if pa.types.is_string(column.type) and len(cells := column.drop_null()) > 1:
+        last = cells[-1].as_py()
+        if name_key(last).rstrip(":") in _TOTALS and last not in cells[:-1].unique().to_pylist():
+            place = sheet.place(name, column.index(last).as_py())
+            raise InputError(place, "an example", f"a row of totals ({last!r})", "Delete that row.")
