@@ -33,18 +33,15 @@ def settle(first: Attempt) -> tuple[Attempt, str | None]:
         remedy()
     if search.best.fits:
         return search.best, SWAMPED if search.swamped() else None
-    return (search.best, TIES) if search.may_be_ties() else (search.unflipped(), None)
+    return search.best, TIES if search.may_be_ties() else None
 
 
 class _Search:
     def __init__(self, first: Attempt) -> None:
-        watcher = Watcher()
+        watcher = Watcher(first.flips)
         self.first = self.best = replace(first, uploads=list(first.variant.uploads(watcher)))
         self.ties: dict[Hashable, list[Tie]] = watcher.found
         self.largest_flip = 0.0  # as a share of the update, so that it outlasts a wider allowance
-
-    def unflipped(self) -> Attempt:
-        return replace(self.first, noise=self.best.noise)
 
     def shake(self) -> None:
         """Ties are held as they are, so that only smooth errors widen the allowance."""

@@ -58,3 +58,13 @@ MASK_MULTIPLE = 4.0
 
 # Relative. A recorded loss further than this from the reference's earns a note.
 RECORDED_LOSS = 1e-3
+
+# Of a tensor's delta: all that float32 hyperparameters can do to a float64 run.
+FLOAT32_SETTINGS = 1e-5
+FLOAT32_SETTINGS_ADAPTIVE = 3e-4
+
+# Of a layer's largest output or gradient, between the reference and a live model on one batch.
+LAYERS = {"float64": 1e-10, "float32": 1e-4}
+
+# Of the update: how closely unknown start weights must be recovered by running a round backwards.
+INVERTED = 0.1

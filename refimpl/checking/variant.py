@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,11 @@ EVERYONE = object()  # the key of an optimizer that all clients share
 
 
 @dataclass(frozen=True)
+class KeptUpload(Upload):
+    optimizer: OptimizerState  # as the client left it
+
+
+@dataclass(frozen=True)
 class Variant:
     """A round's inputs. With the other fields left alone, it is exactly the recipe's round."""
 
@@ -37,14 +43,11 @@ class Variant:
     edit: Callable[[Network, Array], None] | None = None  # changes a gradient; also gets W
     client_rate: Callable[[Hashable, int], float] | None = None  # by client and batch
     chained: str | None = None  # deltas are then taken from the "server"'s or their "own" start
-    kept: Mapping[Hashable, OptimizerState] | None = None  # clients' optimizers from before
+    kept: Mapping[Hashable, OptimizerState | None] | None = None  # clients' optimizers from before
 
     shares: Mapping[Hashable, float] | None = None  # the clients' weights in the mean
     delta_scale: float = 1.0
     slack: float = 0.0  # relative, for a rate that is only known to float32
-
-    # What the clients' optimizers held at the end of the last run, if `kept` is set.
-    left: dict[Hashable, OptimizerState] = field(default_factory=dict, init=False, compare=False)
 
     @functools.cached_property
     def broadcast(self) -> Broadcast:
@@ -54,6 +57,16 @@ class Variant:
     def coupled(self) -> bool:
         """Whether a client depends on those before it."""
         return bool(self.chained) or EVERYONE in (self.kept or {})
+
+    def with_recipe(self, **changes: Any) -> "Variant":
+        return replace(self, recipe=replace(self.recipe, **changes))
+
+    def with_client_rate(self, rate: float) -> "Variant":
+        return replace(self, client_rate=lambda client, batch: rate)
+
+    def with_server_rate(self, rate: float) -> "Variant":
+        optimizer = replace(self.recipe.server_optimizer, learning_rate=rate)
+        return self.with_recipe(server_optimizer=optimizer)
 
     def uploads(self, watch: Watch | None = None) -> Iterator[Upload]:
         if self.coupled:
@@ -70,15 +83,19 @@ class Variant:
             uploads = (replace(u, weight=self.shares[u.client] * (not u.dropped)) for u in uploads)
         if self.delta_scale != 1:
             uploads = (replace(u, delta=self.delta_scale * u.delta) for u in uploads)
-        return run_server(self.broadcast, self.state, uploads)
+        result = run_server(self.broadcast, self.state, uploads)
+        if self.client_rate and self.cohort:
+            rate = self.client_rate(next(iter(self.cohort)), 0)
+            return replace(result, client_learning_rate=rate)
+        return result
 
     def _one_after_another(self, watch: Watch | None) -> Iterator[Upload]:
         server, moving = self.broadcast.weights, self.broadcast.moving
         start, optimizer = server.copy(), (self.kept or {}).get(EVERYONE)
         for client in self.cohort:
             upload = self._train(client, watch, start, optimizer)
-            if optimizer:
-                optimizer = self.left[EVERYONE] = self.left.pop(client)
+            if isinstance(upload, KeptUpload) and EVERYONE in (self.kept or {}):
+                optimizer = upload.optimizer
             if self.chained:
                 start[moving] -= upload.delta
             if self.chained == "server":
@@ -99,9 +116,9 @@ class Variant:
         with np.errstate(all="ignore"):
             checked = check_batches(recipe.model, recipe.loss, client, batches)
             delta = train_client(broadcast, network, descent, checked)
-        self.left[client] = descent.state()
         weight = client_weight(recipe.weighting, network.tally.examples, dropped=False)
-        return Upload(client, delta, weight, network.tally.metrics(), False, None)
+        metrics = network.tally.metrics()
+        return KeptUpload(client, delta, weight, metrics, False, None, descent.state())
 
 
 @dataclass(frozen=True)
