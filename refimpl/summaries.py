@@ -102,10 +102,10 @@ def short(description: Any) -> str:
     if not isinstance(description, Description):
         return getattr(description, "__name__", None) or repr(description)
     arguments = []
-    for field in dataclasses.fields(description):
+    for field in sorted(dataclasses.fields(description), key=lambda field: bool(field.kw_only)):
         value, default = getattr(description, field.name), {field.name: field.default}
         if field.name in ("learning_rate", "pool_size") or field.default is dataclasses.MISSING:
-            arguments.append(short(value))
+            arguments.append(f"{field.name}=" * bool(field.kw_only) + short(value))
         elif field.name != "name" and dataclasses.replace(description, **default) != description:
             arguments.append(f"{field.name}={short(value)}")
     return f"{type(description).__name__}({', '.join(arguments)})"
@@ -132,7 +132,7 @@ def _table(
 @np.errstate(all="ignore")
 def _spread(array: Array) -> list[str]:
     finite = array[np.isfinite(array)]
-    measures = (np.mean, np.std, np.min, np.max)
+    measures: tuple[Any, ...] = (np.mean, np.std, np.min, np.max)
     shown = [f"{measure(finite):.3g}" if finite.size else "" for measure in measures]
     return [*shown, f"{array.size - finite.size:,}"]
 

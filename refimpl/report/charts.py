@@ -63,7 +63,8 @@ def layout(height: int = 280, **settings: Any) -> Spec:
 
 def axis(title: str = "", **settings: Any) -> Spec:
     look = {"gridcolor": GRID, "zeroline": False, "automargin": True, "exponentformat": "e"}
-    return {"title": {"text": title, "standoff": 8}, **look, **settings}
+    spacer = {"ticks": "outside", "ticklen": 4, "tickcolor": "white"}
+    return {"title": {"text": title, "standoff": 8}, **look, **spacer, **settings}
 
 
 def round_axis(rounds: Sequence[int], **settings: Any) -> Spec:
@@ -72,7 +73,7 @@ def round_axis(rounds: Sequence[int], **settings: Any) -> Spec:
     return axis("round", tickformat="d", **whole, **settings)
 
 
-def named_axis(title: str, names: Sequence[object], longest: int = 24, **settings: Any) -> Spec:
+def named_axis(title: str, names: Sequence[object], longest: int = 22, **settings: Any) -> Spec:
     """Names sit at positions 0, 1, …, so that two which read alike stay apart."""
     ticks = {"tickvals": list(range(len(names))), "ticktext": [label(n, longest) for n in names]}
     return axis(title, showgrid=False, **ticks, **settings)

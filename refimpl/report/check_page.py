@@ -32,9 +32,13 @@ def write_check_page(
         "Gap between the recorded run and the reference": [*gap_charts(gaps), *_shares(report)],
         "Training": [*curve_charts(curves)],
     }
-    unobserved = [f"Not observed: {sentence}" for sentence in report.unobserved]
-    heading = report.verdict, report.headline(), report.causes, [*report.notes, *unobserved]
-    Page(title, *heading, sections=sections, facts=recipe_facts(recipe)).write(path)
+    reasons = dict.fromkeys(each.reason for each in report.rounds if each.reason)
+    notes = [*reasons, *report.notes]
+    headline = report.headline()
+    heading = title, report.verdict, headline[0].upper() + headline[1:], report.causes, notes
+    Page(
+        *heading, sections=sections, unobserved=report.unobserved, facts=recipe_facts(recipe)
+    ).write(path)
 
 
 def _shares(report: CheckReport) -> Iterator[Chart]:
@@ -49,7 +53,7 @@ def _shares(report: CheckReport) -> Iterator[Chart]:
         {"type": "bar", "name": name, "y": charts.rounded(shares), "marker": {"color": colour}}
         for name, shares, colour in [
             ("reference", expected, charts.BLUE),
-            ("used", used, charts.RED),
+            ("used", used, charts.ORANGE),
         ]
     ]
     xaxis = charts.named_axis("client", [client.client for client in clients], longest=14)

@@ -18,8 +18,8 @@ _TITLES = {
 }
 _COLOURS = {
     "TFF": charts.ORANGE,
-    "recorded": charts.ORANGE,
-    "used": charts.RED,
+    "recorded": charts.GREEN,
+    "used": charts.ORANGE,
     "evaluation": charts.GREEN,
 }
 _USED = " “Used” is the rate with which a replay reproduces the recorded weights."
@@ -48,7 +48,7 @@ def curve_charts(curves: Curves) -> Iterator[Chart]:
                 xaxis=charts.round_axis(rounds),
                 yaxis=charts.axis(rangemode="tozero", **scale, hoverformat=".7~g"),
                 hovermode="x unified",
-                showlegend=len(lines) > 1,
+                showlegend=list(lines) != ["training"],
             )
             caption += _EVALUATED if "evaluation" in lines else ""
             caption += _USED if "used" in lines else ""
@@ -66,6 +66,10 @@ def _line(name: str, curve: Curve) -> Spec:
         "x": rounds,
         "y": charts.rounded((curve[round] for round in rounds), digits=9),
         "mode": "lines+markers" if len(rounds) <= 30 else "lines",
-        "line": {"color": colour, "width": 2, "dash": "dash" if compared else "solid"},
+        "line": {
+            "color": colour,
+            "width": 2 if len(rounds) <= 200 else 1,
+            "dash": "dash" if compared else "solid",
+        },
         "marker": marker,
     }

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from refimpl.report import charts
-from refimpl.report.charts import Chart
+from refimpl.report.charts import Chart, Spec
 from refimpl.weights import Array
 
 Gaps = Mapping[int, Mapping[str, tuple[float, float]]]  # round -> tensor -> (gap, allowance)
 
 MAX_TENSORS = 40
-MAX_COLUMNS = 150
+MAX_COLUMNS = 60
 _DECADES = 6  # shown on each side of the allowance; the hover text has the true figures
-_COLOURS = [(0, "#f1f6fd"), (0.5, "#5b93e0"), (0.5, "#f5a58c"), (1, "#8f1020")]
-_TICKS = {
+_COLOURS = [(0, "#f1f6fd"), (0.5, "#5b93e0"), (0.5, "#f08a6c"), (1, charts.RED)]
+_TICKS: Spec = {
     "tickvals": [-6, -3, 0, 3, 6],
     "ticktext": ["≤ 1e-6×", "0.001×", "1×", "1,000×", "≥ 1e6×"],
 }
@@ -110,4 +110,4 @@ def _each_tensor(names: Sequence[str], rounds: Sequence[int], pairs: Array, exce
         caption += f" These are the worst {len(rows)} of {len(names)} tensors."
     if len(spans) < len(rounds):
         caption += " Each cell is the worst of several rounds."
-    return Chart("tensors", "Gap of each tensor", caption, [grid], layout)
+    return Chart("tensors", "Gap of each tensor", caption, [grid], layout, wide=len(rows) > 14)

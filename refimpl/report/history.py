@@ -1,12 +1,11 @@
 """What a training loop keeps of each round, in order to plot it."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, RoundResult, State
-from refimpl.checking.findings import Cause, listing
+from refimpl.checking.findings import Cause
 from refimpl.errors import InputError, check_choice, check_kind
 from refimpl.recipes import Recipe
 from refimpl.report.album import Album
@@ -16,13 +15,9 @@ from refimpl.report.curve_charts import curve_charts, new_curves, plot
 from refimpl.report.gap_charts import gap_charts
 from refimpl.report.label_chart import label_charts
 from refimpl.report.page import Page, recipe_facts
+from refimpl.report.troubles import Troubles
 
 _CALL = "The call is history.add(state before the round, cohort, result)."
-_TROUBLES = {
-    "rejected": "The server had no finite update, and kept its weights, in",
-    "dropped": "Clients whose deltas were not finite were dropped in",
-    "empty": "Clients had no examples in",
-}
 
 
 class History:
@@ -34,9 +29,9 @@ class History:
 
     def __init__(self, recipe: Recipe, *, rounds: int | None = None) -> None:
         self._recipe, self._album, self._curves = recipe, Album(recipe, rounds), new_curves()
-        self._rounds: list[int] = []
+        self._rounds = 0
         self._gaps: dict[int, dict[str, tuple[float, float]]] = {}
-        self._troubles: dict[str, list[str]] = defaultdict(list)
+        self._troubles = Troubles()
 
     def add(
         self,
@@ -60,7 +55,7 @@ class History:
             expected = f"the state before round {result.state.round - 1}"
             raise InputError("History.add", expected, f"that before round {round}", _CALL)
         self._album.offer(state, cohort, result, updates)
-        self._rounds.append(round)
+        self._rounds += 1
         for line, each in ({"NumPy": result, "TFF": tff} if tff else {"training": result}).items():
             rates = {"client_rate": each.client_learning_rate}
             plot(self._curves, line, round, rates | {"server_rate": each.server_learning_rate})
@@ -68,11 +63,7 @@ class History:
                 plot(self._curves, line, round, each.metrics)
         if gaps:
             self._gaps[round] = dict(gaps)
-        for kind, clients in [("dropped", result.dropped), ("empty", result.empty)]:
-            if clients:
-                self._troubles[kind].append(f"{round} (client {listing(clients, 3)})")
-        if result.rejected:
-            self._troubles["rejected"].append(str(round))
+        self._troubles.add(round, result)
 
     def add_evaluation(self, state: State, evaluation: Evaluation) -> None:
         """Files the scores of `state`'s weights under the round that they enter."""
@@ -105,17 +96,15 @@ class History:
     ) -> None:
         """Writes one HTML file that works offline. The first of the `findings` is its headline."""
         check_choice("History.write(verdict)", verdict, [None, "match", "mismatch", "inconclusive"])
-        count = len(self._rounds)
-        ran = f"{count:,} round{'s' * (count != 1)} of {type(self._recipe).__name__}"
+        ran = f"{self._rounds:,} round{'s' * (self._rounds != 1)} of {type(self._recipe).__name__}"
         headline, *notes = findings or [ran]
-        for kind, rounds in self._troubles.items():
-            notes.append(f"{_TROUBLES[kind]} round {listing(rounds)}.")
+        notes += self._troubles.sentences()
         facts = {**(facts or {}), **recipe_facts(self._recipe)}
         heading = title, verdict, headline, causes, notes
-        Page(*heading, self._latest(), self._sections(), facts).write(path)
+        Page(*heading, figures=self._latest(), sections=self._sections(), facts=facts).write(path)
 
     def __repr__(self) -> str:
-        return f"<History of {len(self._rounds):,} rounds: call .show() or .write('run.html')>"
+        return f"<History of {self._rounds:,} rounds: call .show() or .write('run.html')>"
 
     def _latest(self) -> dict[str, str]:
         return {

@@ -27,14 +27,15 @@ def label_charts(labels: Labels) -> Iterator[Chart]:
         "hovertemplate": "%{text}: %{z:.0%}<extra></extra>",
         "colorscale": [(0, "#f4f6f9"), (0.35, "#7ba9e8"), (1, "#143f86")],
         "zmin": 0,
-        "colorbar": {"thickness": 10, "tickformat": ".0%", "outlinewidth": 0, "xpad": 4},
+        "colorbar": {"thickness": 10, "tickformat": ".0%", "outlinewidth": 0, "xpad": 4}
+        | {"lenmode": "pixels", "len": 150, "y": 1, "yanchor": "top"},
         "xgap": 2 if len(classes) <= 20 else 0,
         "ygap": 2,
     }
     xaxis = charts.named_axis("class", classes)
     every = -(-len(classes) // 16)
     xaxis |= {key: xaxis[key][::every] for key in ("tickvals", "ticktext")}
-    yaxis = charts.named_axis("client", list(labels), autorange="reversed")
+    yaxis = charts.named_axis("client", list(labels), 16, autorange="reversed")
     layout = charts.layout(max(200, 70 + 18 * len(labels)), xaxis=xaxis, yaxis=yaxis)
     caption = "Each row is one client's examples. The less alike the rows, the more clients drift."
     if len(labels) == MAX_CLIENTS:

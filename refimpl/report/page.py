@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from refimpl.checking.findings import Cause, listing
 from refimpl.extras import require
@@ -24,8 +24,10 @@ class Page:
     headline: str
     causes: Sequence[Cause] = ()
     notes: Sequence[str] = ()
+    _: KW_ONLY
     figures: Mapping[str, str] = field(default_factory=dict)  # a few numbers, shown large
     sections: Mapping[str, Sequence[Chart]] = field(default_factory=dict)
+    unobserved: Sequence[str] = ()
     facts: Mapping[str, object] = field(default_factory=dict)
 
     def write(self, path: str | os.PathLike[str]) -> None:

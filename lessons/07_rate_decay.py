@@ -1,0 +1,81 @@
+# %% [markdown]
+# # 7. Rate decay
+#
+# Only a few clients take part in a round, and each knows only a few digits. So every round drags
+# the model towards whoever happened to come. The larger the rate, the harder the drag.
+#
+# Take 4 of 20 skewed clients a round, and compare a small rate, a large one, and one that starts
+# large and decays.
+
+# %%
+import numpy as np
+
+import refimpl as ri
+from refimpl.teaching.exercises import exercise, expect
+
+train = ri.load_digits()[:1500]
+clients = ri.partition.shards(train, 20)
+model = ri.zoo.softmax((8, 8, 1))
+
+
+def run(rate, rounds=100):
+    """Each round's rate, and the server's loss on all examples after it."""
+    backend = ri.NumpyBackend(ri.FedAvg(model, ri.SGD(rate)))
+    state, rates, losses = backend.initialize(), [], []
+    for round in range(rounds):
+        result = backend.next(state, ri.sample_cohort(clients, round, size=4))
+        state = result.state
+        rates.append(result.client_learning_rate)
+        losses.append(backend.evaluate(state, [train.batches(None)]).pooled["loss"])
+    return np.array(rates), np.array(losses)
+
+
+choices = {"small": 0.1, "large": 3.0, "decayed": ri.CosineDecay(3.0, decay_steps=100)}
+runs = {name: run(rate) for name, rate in choices.items()}
+
+for name, (_, losses) in runs.items():
+    print(f"{name:8} last losses:", *(f"{loss:.3f}" for loss in losses[-8:]))
+
+# %% [markdown]
+# The small rate is still far from the bottom. The large rate gets there, but never settles: the
+# model that you ship depends on the round in which you stop. The decayed rate gets there and stays.
+
+# %%
+last = {name: losses[-10:] for name, (_, losses) in runs.items()}
+for name, losses in last.items():
+    print(f"{name:8} last ten rounds: best {losses.min():.3f}, worst {losses.max():.3f}")
+
+# %% [markdown]
+# ## What does the schedule count?
+#
+# Clients keep nothing between rounds (lesson 3), and that includes a step counter. So the schedule
+# has to count *rounds*, and the server sends the rate along with the weights. A schedule that
+# counts a client's own batches starts again in every round, and never really decays.
+# `ri.PerBatch` makes that mistake on purpose.
+
+# %%
+rates, losses = run(ri.PerBatch(choices["decayed"]))
+print("rate at the start of rounds 0, 50 and 99")
+print("counting rounds: ", runs["decayed"][0][[0, 50, 99]].round(4).tolist())
+print("counting batches:", rates[[0, 50, 99]].round(4).tolist())
+print(f"its last ten rounds: best {losses[-10:].min():.3f}, worst {losses[-10:].max():.3f}")
+
+# %% [markdown]
+# ## Exercise
+#
+# A rate can be any function of the round, and rounds count from 0. A server holds a rate of 0.01.
+# *Before* each broadcast, it lowers the rate by 0.0005, but never below 0.005. Write the function
+# that gives the rate which the clients use.
+
+
+# %% tags=["exercise"]
+def rate_of(round):
+    raise NotImplementedError
+
+
+# %%
+@exercise
+def passed():
+    wanted, _ = run(ri.LinearDecay(0.01, 0.0005, floor=0.005, before_use=True), rounds=15)
+    for round, rate in enumerate(wanted):
+        expect(rate_of(round), rate, f"That is round {round}; the rate drops before it is used.")

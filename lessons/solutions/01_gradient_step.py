@@ -1,0 +1,2 @@
+def bias_gradient(dz):
+    return dz.sum(axis=0)

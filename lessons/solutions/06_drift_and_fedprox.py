@@ -1,0 +1,2 @@
+def proximal_gradient(g, w, server_w, strength):
+    return g + strength * (w - server_w)

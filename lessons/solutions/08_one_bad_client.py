@@ -1,0 +1,5 @@
+import numpy as np
+
+
+def combine(deltas):
+    return np.median(deltas, axis=0)

@@ -1,0 +1,1 @@
+"""`refimpl explain`, the lessons, and summaries of records."""

@@ -1,0 +1,54 @@
+"""Lets a lesson's exercise mark itself, without ever stopping the notebook."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import brief
+
+_CLOSE = 1e-6  # of the largest expected value: loose enough for finite differences
+
+
+class _NotYetError(Exception):
+    pass
+
+
+def exercise(test: Callable[[], None]) -> bool:
+    """Runs `test` at once and prints how it went. As a decorator, it leaves True or False behind.
+
+    >>> @exercise
+    ... def passed():
+    ...     expect(2 + 2, 5, "Count again.")
+    Not yet: expected 5, got 4. Count again.
+    """
+    try:
+        test()
+    except NotImplementedError:
+        print("Not yet: write your answer in the cell above, then run both cells again.")
+    except _NotYetError as error:
+        print(f"Not yet: {error}")
+    except Exception:
+        print(f"Not yet: that raised an error.\n{traceback.format_exc()}")
+    else:
+        print("Correct.")
+        return True
+    return False
+
+
+def expect(found: Any, expected: Any, hint: str) -> None:
+    """A number or an array must have the expected shape and, up to rounding, its values."""
+    if found is None:
+        raise _NotYetError("got None. Is a `return` missing?")
+    if np.shape(found) != np.shape(expected):
+        raise _NotYetError(f"expected shape {np.shape(expected)}, got {np.shape(found)}. {hint}")
+    gap = np.abs(np.subtract(found, expected)).max()
+    if not gap <= _CLOSE * np.abs(expected).max():
+        values = f"expected {brief(expected)}, got {brief(found)}"
+        raise _NotYetError(f"{f'off by up to {gap:.2g}' if np.ndim(found) else values}. {hint}")
+
+
+def expect_that(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise _NotYetError(otherwise)
