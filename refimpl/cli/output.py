@@ -7,7 +7,27 @@ from typing import Any
 import click
 from rich.console import Console
 
+from refimpl.extras import require
+from refimpl.files.atomic import check_writable
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
+
+
+def _ready_for_report(context: click.Context, option: click.Parameter, path: str | None) -> Any:
+    """Fails before the run, not after it."""
+    if path:
+        check_writable(path)
+        require("plotly", "report")
+        require("jinja2", "report")
+    return path
+
+
+report_option = click.option(
+    "--report",
+    metavar="FILE.html",
+    callback=_ready_for_report,
+    help="Also write one page of plots, which works offline.",
+)
 
 
 def console(*, stderr: bool = False) -> Console:
