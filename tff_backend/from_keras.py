@@ -57,9 +57,7 @@ def from_keras(
         raise _custom(keras_model)
     model = model_from_config(_config(keras_model), input_shape=input_shape)
     _check_nothing_is_missed(keras_model, model)
-    # For a nested model that is frozen, get_weights() puts all statistics last.
-    arrays = [array for layer in _leaves(keras_model) for array in layer.get_weights()]
-    return model, check_weights(model, arrays)
+    return model, check_weights(model, keras_model.get_weights())
 
 
 def _config(keras_model: Any) -> Any:
@@ -69,12 +67,6 @@ def _config(keras_model: Any) -> Any:
         found = f"one that Keras cannot describe ({error})"
         hint = "Use Keras's own initializers, regularizers and activations."
         raise InputError(keras_model.name, "a model with a config", found, hint) from error
-
-
-def _leaves(layer: Any) -> list[Any]:
-    if not isinstance(layer, tf.keras.Model):
-        return [layer]
-    return [leaf for inner in layer.layers for leaf in _leaves(inner)]
 
 
 def _check_nothing_is_missed(keras_model: Any, model: Model) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from refimpl.errors import InputError, brief
 from refimpl.files.atomic import replacing
 from refimpl.files.npz import read_arrays, write_arrays
-from refimpl.files.reading import COPY_AGAIN, FilePath, open_zip, parse_json, read_member
+from refimpl.files.reading import COPY_AGAIN, FilePath, open_zip, read_json_member
 from refimpl.weights import Array
 
 HEADER = "refimpl.json"
@@ -44,7 +44,7 @@ def read_archive(path: FilePath, kind: str, version: int) -> Archive:
     with open_zip(path, hint) as archive:
         if HEADER not in archive.namelist():
             raise InputError(str(path), expected, "another zip archive", hint)
-        match parse_json(str(path), read_member(archive, HEADER)):
+        match read_json_member(archive, HEADER):
             case {"kind": str(found), "version": int(written), "header": dict(header)}:
                 if found != kind:
                     raise InputError(str(path), expected, f"a {found[:40]}", hint)

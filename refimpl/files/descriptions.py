@@ -118,6 +118,5 @@ def _shown(data: Any) -> str:
     if isinstance(data, list):
         return "[" + ", ".join(map(_shown, data[:20])) + (", ...]" if len(data) > 20 else "]")
     if isinstance(data, dict) and "class" in data:
-        is_function = data["class"] == UnstoredFunction.__name__
-        return f"the function {data.get('name')}" if is_function else str(data["class"])
+        return str(data["class"]).replace(UnstoredFunction.__name__, "a Python function")
     return repr(data) if isinstance(data, str) else brief(data)

@@ -37,13 +37,20 @@ def read_datasets(path: FilePath, datasets: Mapping[str, Any]) -> dict[str, Arra
         claimed += values * dataset.dtype.itemsize
     check_unpacked_size(path, claimed)
     for name, dataset in datasets.items():
-        if dataset.size and not dataset.id.get_storage_size():  # HDF5 would fill in zeros
+        if not _is_written(dataset):  # HDF5 would fill in zeros
             hint = "Saving was interrupted; save the model again."
             raise InputError(f"{path}, {name}", "values", "an array that was never written", hint)
     return {
         name: from_bfloat16(dataset[...]) if _is_bfloat16(dataset) else dataset[...]
         for name, dataset in datasets.items()
     }
+
+
+def _is_written(dataset: Any) -> bool:
+    if not dataset.chunks:
+        return not dataset.size or dataset.id.get_storage_size() > 0
+    sizes = zip(dataset.shape, dataset.chunks, strict=True)
+    return dataset.id.get_num_chunks() == math.prod(-(-size // chunk) for size, chunk in sizes)
 
 
 def _is_bfloat16(dataset: Any) -> bool:

@@ -1,6 +1,5 @@
 """A Keras architecture, as any version from 2.2 to 3 writes it, turned into a `Model`."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from refimpl.files.keras_chain import Entry, chain, class_of
 from refimpl.files.keras_layers import check_off, layer_from_entry
 from refimpl.files.reading import naming, reporting_damage
 from refimpl.layers import Embedding
-from refimpl.model import MAX_LAYERS, Model
+from refimpl.model import Model
 
 
 def model_from_config(
@@ -17,7 +16,7 @@ def model_from_config(
 ) -> Model:
     """`input_shape` is needed only where the configuration leaves a size open."""
     with naming(where), reporting_damage(where, "a Keras architecture"):
-        everything = list(itertools.islice(chain(config), 2 * MAX_LAYERS + 1))
+        everything = list(chain(config))
         entries = [entry for entry in everything if class_of(entry) != "InputLayer"]
         layers = []
         for entry in entries:

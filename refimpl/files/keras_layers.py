@@ -52,12 +52,15 @@ def layer_from_entry(entry: Entry) -> layers.Layer:
 def check_off(options: dict[str, Any]) -> None:
     for key, value in options.items():
         if key not in _NOT_THE_LAYERS and value not in (None, _OFF.get(key)):
-            found = class_of(value) if isinstance(value, dict) and "class_name" in value else value
+            found = class_of(value) if isinstance(value, dict) else value
             hint = "That option is not supported; rebuild the layer without it."
             raise InputError(key, brief(_OFF.get(key)), brief(found), hint)
 
 
 def _value(key: str, value: Any) -> Any:
+    if isinstance(value, dict) and value.get("class_name", "__lambda__") == "__lambda__":
+        hint = "Code in a file is never run; rebuild the layer without it."
+        raise InputError(key, "one of Keras's own settings", "a Python function or dict", hint)
     if key.endswith("_initializer") and isinstance(value, dict):
         return _initializer(key, value)
     if key.endswith("_initializer") and key.startswith("moving_"):

@@ -38,7 +38,8 @@ def read_keras_weights(path: FilePath, nodes: dict[str, Any], config: Entry | No
     if not datasets:
         found = f"an HDF5 file with {[name for name in nodes if name and '/' not in name][:5]}"
         raise InputError(str(path), "Keras's weights", found, "Check that it is the right file.")
-    return Stored(read_datasets(path, datasets), "layers" if ordered else "none")
+    arrays = read_datasets(path, datasets)
+    return Stored(arrays, "layers" if ordered else "none", numbers_give_order=False)
 
 
 def layer_places(model: Entry, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -64,7 +65,7 @@ def _listed(group: Any, attribute: str) -> list[str]:
         else itertools.takewhile(group.attrs.__contains__, pieces)
     )
     names = (name for key in keys for name in group.attrs[key])
-    return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+    return list(dict.fromkeys(n.decode() if isinstance(n, bytes) else str(n) for n in names))
 
 
 def _legacy_layers(nodes: dict[str, Any], root: str, known: list[str]) -> tuple[Layers, bool]:

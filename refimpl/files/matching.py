@@ -10,7 +10,7 @@ from refimpl.shapes import Shape
 from refimpl.weights import Array
 
 Wanted = dict[tuple[str, str], Shape]  # (layer, weight) -> shape, in the model's order
-_NAME_THEM = "Give the model's layers the names that they have in the file."
+_NAME_THEM = "Give the model's layers the names in the file, or load it with its own architecture."
 
 
 def match_arrays(stored: Stored, wanted: Wanted) -> list[Array]:
@@ -28,7 +28,7 @@ def match_arrays(stored: Stored, wanted: Wanted) -> list[Array]:
     elif len(by_key) == len(arrays) and all(weight in WEIGHT_NAMES for _, weight in by_key):
         layers = _pair_layers(stored, wanted)
         names = [by_key[layers[layer], weight] for layer, weight in wanted]
-    elif _differ_in_numbers_only(arrays):  # arr_0, arr_1, ...
+    elif stored.numbers_give_order and _differ_in_numbers_only(arrays):  # arr_0, arr_1, ...
         names = sorted(arrays, key=natural_key)
     elif stored.order == "saved":
         names = list(arrays)
@@ -53,7 +53,7 @@ def _pair_layers(stored: Stored, wanted: Wanted) -> dict[str, str]:
             raise InputError(
                 f"layers like {layers[0]}", expected, f"{len(candidates)} in {held}", hint
             )
-        if _differ_in_numbers_only(candidates):
+        if len(layers) == 1 or (stored.numbers_give_order and _differ_in_numbers_only(candidates)):
             # A saved order is believed, unless it is just the alphabet's, with 10 before 2.
             if stored.order == "none" or candidates == sorted(candidates):
                 candidates.sort(key=natural_key)

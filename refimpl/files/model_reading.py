@@ -12,11 +12,12 @@ from refimpl.files.keras_chain import Entry
 from refimpl.files.keras_weights import read_keras_weights
 from refimpl.files.npz import read_npy, read_npz
 from refimpl.files.reading import (
-    MAX_JSON_BYTES,
     FilePath,
+    check_json_size,
     looks_like,
     open_zip,
     parse_json,
+    read_json_member,
     read_member,
 )
 from refimpl.files.safetensors_format import read_safetensors
@@ -47,15 +48,15 @@ def read_stored(path: FilePath, config: Entry | None = None) -> Stored:
     if found == "a JSON document" or (
         Path(path).suffix.lower() == ".json" and "empty" not in found
     ):
-        with Path(path).open("rb") as file:
-            return Stored({}, "none", _config(path, file.read(MAX_JSON_BYTES + 1)))
+        check_json_size(str(path), Path(path).stat().st_size)
+        return Stored({}, "none", _config(path, parse_json(str(path), Path(path).read_bytes())))
     raise InputError(str(path), _FORMATS, found, "Check that it is the right file, and whole.")
 
 
 def _read_hdf5(path: FilePath, config: Entry | None) -> Stored:
     with open_hdf5(path) as nodes:
         text = nodes[""].attrs.get("model_config")
-        own = None if text is None else _config(path, text)
+        own = None if text is None else _config(path, parse_json(str(path), text))
         return replace(read_keras_weights(path, nodes, own or config), architecture=own)
 
 
@@ -63,7 +64,7 @@ def _read_zip(path: FilePath) -> Stored:
     with open_zip(path, "Save it again.") as archive:
         members = archive.namelist()
         if "config.json" in members:
-            config = _config(path, read_member(archive, "config.json"))
+            config = _config(path, read_json_member(archive, "config.json"))
             with open_hdf5(path, read_member(archive, "model.weights.h5")) as nodes:
                 return replace(read_keras_weights(path, nodes, config), architecture=config)
     if any(name.endswith("data.pkl") for name in members):
@@ -74,8 +75,7 @@ def _read_zip(path: FilePath) -> Stored:
     return Stored(read_npz(path), "saved")
 
 
-def _config(path: FilePath, text: str | bytes) -> Entry:
-    config: Any = parse_json(str(path), text)
+def _config(path: FilePath, config: Any) -> Entry:
     if isinstance(config, str):  # json.dump(model.to_json(), file) encodes it twice
         config = parse_json(str(path), config)
     match config:

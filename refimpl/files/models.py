@@ -11,7 +11,7 @@ import numpy as np
 from refimpl.errors import InputError, check_choice, check_kind
 from refimpl.extras import require
 from refimpl.files import keras_writing
-from refimpl.files.atomic import replacing
+from refimpl.files.atomic import check_writable, replacing
 from refimpl.files.keras_config import model_from_config
 from refimpl.files.matching import match_arrays
 from refimpl.files.model_reading import read_stored
@@ -119,6 +119,7 @@ def check_savable(path: FilePath, model: Model, *, with_weights: bool = True) ->
         expected, found = ("no weights", "some") if with_weights else ("weights", "none")
         hint = "A .json file holds the architecture alone; every other format holds weights."
         raise InputError(str(path), expected, found, hint)
+    check_writable(path)
     if library := _WRITERS[suffix][1]:
         require(library, "files")
     if suffix not in (".npz", ".safetensors"):

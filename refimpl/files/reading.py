@@ -16,7 +16,7 @@ FilePath = str | os.PathLike[str]
 # A file may unpack to the larger of these. Real weights shrink by a tenth, and images 20-fold.
 ALWAYS_ALLOWED_BYTES = 256 * 2**20
 MAX_EXPANSION = 100
-MAX_JSON_BYTES = 64 * 2**20  # a model of 1,000 layers takes 1 MiB
+MAX_JSON_BYTES = 8 * 2**20  # a model of 1,000 layers takes 1 MiB
 
 COPY_AGAIN = "It may be cut short or damaged; copy or save it again."
 _SIGNATURES = {
@@ -109,9 +109,20 @@ def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
         return member.read(archive.getinfo(name).file_size)
 
 
-def parse_json(where: str, text: str | bytes) -> Any:
-    if len(text) > MAX_JSON_BYTES:
+def read_json_member(archive: zipfile.ZipFile, name: str) -> Any:
+    """Only compressed JSON has a limit: stored, it costs no more than the file's size suggests."""
+    member, where = archive.getinfo(name), str(archive.filename)
+    if member.file_size > member.compress_size:
+        check_json_size(where, member.file_size)
+    return parse_json(where, read_member(archive, name))
+
+
+def check_json_size(where: str, size: int) -> None:
+    if size > MAX_JSON_BYTES:
         expected = f"at most {MAX_JSON_BYTES:,} bytes of JSON"
-        raise InputError(where, expected, "more", "Check that it is the right file.")
+        raise InputError(where, expected, f"{size:,}", "Check that it is the right file.")
+
+
+def parse_json(where: str, text: str | bytes) -> Any:
     with reporting_damage(where, "a JSON document"):
         return json.loads(text)

@@ -21,6 +21,7 @@ class Stored:
     arrays: dict[str, Array]
     order: Literal["layers", "saved", "none"]
     architecture: Model | dict[str, Any] | None = None  # a dict is Keras's configuration
+    numbers_give_order: bool = True  # Keras's count when layers were made, not when they run
 
 
 def natural_key(name: str) -> list[Any]:

@@ -1,0 +1,133 @@
+"""Files go both ways between refimpl and the real Keras 2.14 and Keras 3."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import refimpl as ri
+from parity_tests.files.samples import EVERY_IMAGE_LAYER, TOKENS, same_arrays, weights_of
+
+OURS = {"image": EVERY_IMAGE_LAYER, "tokens": TOKENS}
+THEIRS = ["every_image_layer", "twelve_alike", "nested", "tokens", "built_late"]
+SUFFIXES = [".keras", ".h5", ".weights.h5"]
+VERSIONS = [pytest.param(2, marks=pytest.mark.tff), pytest.param(3, marks=pytest.mark.keras3)]
+
+
+def run_keras(version, folder, given, task="run"):
+    (folder / "given.json").write_text(json.dumps(given, default=str))
+    if version == 2:
+        import tff_backend  # noqa: F401  (it sets up TensorFlow)
+        from parity_tests.files import keras_side
+
+        return getattr(keras_side, task)(folder)
+    if not (python := os.environ.get("REFIMPL_KERAS3_PYTHON")):
+        pytest.skip("set REFIMPL_KERAS3_PYTHON to an interpreter with Keras 3 and JAX")
+    script = Path(__file__).with_name("keras_side.py")
+    settings = os.environ | {"KERAS_BACKEND": "numpy", "KERAS_HOME": str(folder)}
+    subprocess.run([python, script, task, folder], env=settings, check=True)
+
+
+@pytest.fixture(scope="module", params=VERSIONS)
+def folder(request, tmp_path_factory):
+    """Keras has saved its own models here, and has loaded ours."""
+    folder, given = tmp_path_factory.mktemp("keras"), {}
+    for name, model in OURS.items():
+        ri.save_model(architecture := folder / f"our_{name}.json", model)
+        for suffix in SUFFIXES:
+            ri.save_model(path := folder / f"our_{name}{suffix}", model, weights_of(model))
+            given[name + suffix] = (architecture, path) if "weights" in suffix else (path, None)
+    run_keras(request.param, folder, given)
+    return folder
+
+
+def assert_is_what_keras_had(model, weights, record):
+    with np.load(record) as keras:
+        assert same_arrays(weights, [keras[name] for name in keras if name.startswith("arr_")])
+        gap = np.abs(ri.predict(model, weights, keras["x"]) - keras["y"]).max()
+    assert gap < 1e-5
+    return gap
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("name", THEIRS)
+def test_a_file_from_keras_predicts_as_keras_does(folder, name, suffix):
+    path = folder / (name + suffix)
+    files = (folder / f"{name}.json", path) if "weights" in suffix else (path,)
+    assert_is_what_keras_had(*ri.load_model(*files), folder / f"{name}.truth.npz")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("name", THEIRS)
+def test_weights_fit_a_model_with_other_names_or_are_refused(folder, name, suffix):
+    model, weights = ri.load_model(folder / f"{name}.keras")
+    renamed = [type(layer)(**vars(layer) | {"name": None}) for layer in model.layers]
+    model = ri.Model(renamed, model.input_shape)
+    if (name, suffix) == ("nested", ".weights.h5"):  # it does not say where the inner models sit
+        with pytest.raises(ri.InputError, match="tell layers apart"):
+            ri.load_weights(folder / (name + suffix), model)
+    else:
+        assert same_arrays(ri.load_weights(folder / (name + suffix), model), weights)
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_without_a_model_a_whole_file_keeps_the_layers_order(folder, name):
+    _, weights = ri.load_model(folder / f"{name}.keras")
+    assert ri.load_weights(folder / f"{name}.h5").names == weights.names
+    assert same_arrays(ri.load_weights(folder / f"{name}.keras"), weights)
+    assert len(ri.load_weights(folder / f"{name}.weights.h5")) == len(weights)  # no optimizer slots
+
+
+def test_frozen_layers_and_penalties_arrive(folder):
+    model, _ = ri.load_model(folder / "nested.keras")
+    frozen = [not layer.trainable for layer in model.layers]
+    assert frozen == [False, False, True, False, False, True, True, False]
+    model, _ = ri.load_model(folder / "every_image_layer.h5")
+    assert model.layers[1].kernel_regularizer == ri.regularizers.L2(0.01)
+    assert model.layers[5].kernel_initializer == ri.initializers.HeNormal()
+    assert model.layers[11].seed == 1
+
+
+def test_what_is_unsupported_is_refused_by_name(folder, tmp_path):
+    cases = json.loads((folder / "unsupported.json").read_text())
+    assert len(cases) > 20
+    for words, architecture in cases.items():
+        (path := tmp_path / "net.json").write_text(architecture)
+        with pytest.raises(ri.InputError, match=rf"net\.json, .*{re.escape(words)}"):
+            ri.load_model(path)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("name", OURS)
+def test_keras_loads_our_files(folder, name, suffix):
+    model = OURS[name]
+    assert_is_what_keras_had(model, weights_of(model), folder / f"{name}{suffix}.loaded.npz")
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("version", VERSIONS)
+def test_public_files_predict_as_keras_does(version, data_folder, tmp_path, record_property):
+    """Each version of Keras reads the files of its own generation."""
+    public = data_folder / "keras"
+    layers = [ri.Flatten(), ri.Dense(128, "relu"), ri.Dense(64, "relu"), ri.Dense(10, "softmax")]
+    ri.save_model(tmp_path / "aimed.json", ri.Model(layers, (28, 28)))
+    given = {
+        2: {
+            "whole": (public / "tensorspace_keras_seq_model.h5", None),
+            "apart": (public / "tensorspace_topology.json", public / "tensorspace_weights.h5"),
+        },
+        3: {
+            "whole": (public / "mnistmodels_mnist_model.keras", None),
+            "apart": (tmp_path / "aimed.json", public / "aimed_model.weights.h5"),
+        },
+    }[version]
+    run_keras(version, tmp_path, given, "load_given")
+    gaps = [
+        assert_is_what_keras_had(*ri.load_model(*files), tmp_path / f"{name}.loaded.npz")
+        for name, files in given.items()
+    ]
+    record_property("summary", f"Public Keras {version} files: largest gap {max(gaps):.1e}")

@@ -1,0 +1,197 @@
+"""Live Keras models and optimizers turned into descriptions."""
+
+import numpy as np
+import pytest
+
+import refimpl as ri
+from parity_tests import small
+from parity_tests.files.samples import EVERY_IMAGE_LAYER, same_arrays, weights_of
+
+pytestmark = pytest.mark.tff
+
+
+@pytest.fixture(scope="module")
+def tb():
+    import tff_backend
+
+    return tff_backend
+
+
+@pytest.fixture(scope="module")
+def keras(tb):
+    import tensorflow as tf
+
+    return tf.keras
+
+
+@pytest.mark.parametrize("name", ["every_image_layer", "nested", "tokens", "built_late"])
+def test_a_live_model_predicts_the_same(tb, name):
+    from parity_tests.files import keras_side
+
+    live = keras_side.randomized(getattr(keras_side, name)())
+    x = keras_side.inputs_for(live)
+    np.testing.assert_allclose(ri.predict(*tb.from_keras(live), x), live(x), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_model_returns_from_keras_as_it_went(tb, dtype):
+    def settings(layer):  # to_keras gives each initializer a seed
+        return {key: value for key, value in vars(layer).items() if "initializer" not in key}
+
+    model = ri.Model(EVERY_IMAGE_LAYER.layers, EVERY_IMAGE_LAYER.input_shape, dtype)
+    back, weights = tb.from_keras(tb.to_keras(model, weights_of(model)))
+    assert weights == weights_of(model) and back.dtype == dtype
+    assert list(map(settings, back.layers)) == list(map(settings, model.layers))
+    assert same_arrays(ri.initial_weights(back), ri.initial_weights(model))
+
+
+def test_tensorflows_own_activations_are_understood(tb, keras, tmp_path):
+    import tensorflow as tf
+
+    layers = [keras.layers.Dense(3, tf.nn.relu), keras.layers.Dense(2, tf.nn.softmax)]
+    live = keras.Sequential([keras.Input((2,)), *layers])
+    live.save(tmp_path / "net.keras")
+    for model, _ in (tb.from_keras(live), ri.load_model(tmp_path / "net.keras")):
+        assert [layer.activation for layer in model.layers] == ["relu", "softmax"]
+
+
+def test_an_open_size_can_be_given(tb, keras):
+    live = keras.Sequential([keras.layers.Embedding(5, 2), keras.layers.GlobalAveragePooling1D()])
+    with pytest.raises(ri.InputError, match="input_shape="):
+        tb.from_keras(live)
+    assert tb.from_keras(live, input_shape=(7,))[0].input_shape == (7,)
+
+
+def test_what_a_config_cannot_show_is_refused(tb, keras):
+    class Dense(keras.layers.Dense): ...
+
+    def around(layer):
+        return keras.Sequential([keras.Input((2,)), layer])
+
+    penalized, half_frozen = around(keras.layers.Dense(1)), around(keras.layers.Dense(1))
+    penalized.add_loss(lambda: penalized.weights[0] ** 2)
+    half_frozen.trainable = False
+    half_frozen.layers[0].trainable = True
+    constant = keras.initializers.Constant(np.ones((2, 1)))
+    for live, words in [
+        (around(Dense(1)), "the subclass Dense"),
+        (keras.Sequential([keras.layers.Dense(1)]), "a built Keras model"),
+        (penalized, "add_loss"),
+        (half_frozen, "not frozen"),
+        (around(keras.layers.Dense(1, kernel_initializer=constant)), "Constant"),
+        (around(keras.layers.Dense(1, lambda x: x * x)), "activation"),
+        (around(keras.layers.Dense(1, kernel_regularizer=lambda w: w[0, 0])), "regularizer"),
+    ]:
+        with pytest.raises(ri.InputError, match=words):
+            tb.from_keras(live)
+
+
+TARGETS = [1.0, -0.5, 2.0, 0.3, -1.0, 0.7]
+# Each takes tf.keras.optimizers. ε is large, so that its place in a formula shows.
+TWINS = {
+    "sgd": lambda o: o.SGD(0.1),
+    "momentum": lambda o: o.SGD(0.1, 0.8),
+    "adam": lambda o: o.Adam(0.1, 0.8, 0.9, 0.1),
+    "adamw": lambda o: o.AdamW(0.1, 0.2, 0.8, 0.9, 0.1),
+    "adagrad": lambda o: o.Adagrad(0.1, 0.3, 0.5),
+    "legacy momentum": lambda o: o.legacy.SGD(0.1, 0.8),
+    "legacy adam": lambda o: o.legacy.Adam(0.1, 0.8, 0.9, 0.1),
+    "legacy rmsprop": lambda o: o.legacy.RMSprop(0.1, 0.8, epsilon=0.1),
+    "exponential": lambda o: o.SGD(o.schedules.ExponentialDecay(0.2, 2, 0.5, staircase=True)),
+    "inverse time": lambda o: o.Adam(o.schedules.InverseTimeDecay(0.2, 2, 0.5), beta_2=0.9),
+    "piecewise": lambda o: o.legacy.SGD(o.schedules.PiecewiseConstantDecay([2], [0.2, 0.05])),
+    "cosine": lambda o: o.AdamW(o.schedules.CosineDecay(0.2, 4, 0.1), 0.2, beta_2=0.9),
+}
+
+
+def keras_steps(optimizer):
+    """The weight of y = w·1 after one step towards each target."""
+    import tensorflow as tf
+
+    w = tf.Variable([0.2])
+    for target in TARGETS:
+        optimizer.apply_gradients([(2 * (w - target), w)])
+    return float(w[0])
+
+
+def our_steps(optimizer, on_server):
+    batches = [small.rows(1, target) for target in TARGETS]
+    if on_server:
+        recipe, cohorts = (
+            ri.FedSGD(small.line(), optimizer, loss=small.MSE),
+            [[[b]] for b in batches],
+        )
+    else:
+        recipe, cohorts = ri.FedAvg(small.line(), optimizer, loss=small.MSE), [[batches]]
+    backend = ri.NumpyBackend(recipe)
+    state = small.start(backend, 0.2)
+    for cohort in cohorts:
+        state = backend.next(state, cohort).state
+    return state.weights[0].item()
+
+
+@pytest.mark.parametrize("on_server", [False, True])
+@pytest.mark.parametrize("name", TWINS)
+def test_a_translated_optimizer_steps_as_keras_does(tb, keras, name, on_server):
+    optimizer = TWINS[name](keras.optimizers)
+    twin = tb.from_keras_optimizer(optimizer, on_server=on_server)
+    assert our_steps(twin, on_server) == pytest.approx(keras_steps(optimizer), abs=1e-6)
+    assert tb.from_keras_optimizer(optimizer, on_server=on_server) == twin  # also once it is used
+
+
+def test_default_adam_differs_only_by_the_rounding_of_beta_2(tb, keras):
+    """Keras rounds β₂ to float32 in the bias correction alone, which scales every step."""
+    scale = np.sqrt((1 - float(np.float32(0.999))) / (1 - 0.999))
+    twin = tb.from_keras_optimizer(keras.optimizers.Adam(0.1 * scale))
+    assert our_steps(twin, False) == pytest.approx(
+        keras_steps(keras.optimizers.Adam(0.1)), abs=1e-6
+    )
+
+
+def test_settings_come_back_as_they_were_typed(tb, keras):
+    assert tb.from_keras_optimizer(keras.optimizers.SGD(0.02)) == ri.SGD(0.02)
+    assert tb.from_keras_optimizer(keras.optimizers.Adam()) == ri.Adam(0.001)
+
+
+def without_decay_of_biases(o):
+    optimizer = o.AdamW()
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    return optimizer
+
+
+HALVING = (0.1, 1, 0.5)
+# The words of the refusal, the optimizer, and the look-alike that would have stepped otherwise.
+REFUSED = [
+    ("Keras's, g/√", lambda o: o.RMSprop(0.1, epsilon=0.1), ri.RMSprop(0.1, epsilon=0.1)),
+    ("the legacy one", lambda o: o.legacy.Adagrad(0.1, 0.3, 0.5), ri.Adagrad(0.1, 0.3, 0.5)),
+    ("nesterov", lambda o: o.SGD(0.1, 0.8, nesterov=True), ri.SGD(0.1, 0.8)),
+    ("amsgrad", lambda o: o.Adam(0.1, 0.5, 0.5, amsgrad=True), ri.Adam(0.1, 0.5, 0.5)),
+    ("no clipnorm", lambda o: o.SGD(0.1, clipnorm=1), ri.SGD(0.1)),
+    ("clipvalue", lambda o: o.legacy.SGD(0.1, clipvalue=1), ri.SGD(0.1)),
+    ("global_clipnorm", lambda o: o.SGD(0.1, global_clipnorm=1), ri.SGD(0.1)),
+    ("no decay", lambda o: o.legacy.SGD(0.1, decay=0.5), ri.SGD(0.1)),
+    ("weight_decay", lambda o: o.Adam(0.1, weight_decay=0.5), ri.Adam(0.1)),
+    ("centered", lambda o: o.legacy.RMSprop(0.1, centered=True), ri.RMSprop(0.1)),
+    ("no momentum", lambda o: o.legacy.RMSprop(0.1, momentum=0.5), ri.RMSprop(0.1)),
+    (
+        "a constant rate with momentum",
+        lambda o: o.SGD(o.schedules.ExponentialDecay(*HALVING), 0.8),
+        ri.SGD(ri.ExponentialDecay(*HALVING), 0.8),
+    ),
+    ("use_ema", lambda o: o.SGD(use_ema=True), None),
+    ("exclude_from_weight_decay", without_decay_of_biases, None),
+    ("gradient_transformers", lambda o: o.legacy.SGD(gradient_transformers=[list]), None),
+    ("got function", lambda o: o.legacy.SGD(lambda: 0.1), None),
+    ("PolynomialDecay", lambda o: o.SGD(o.schedules.PolynomialDecay(0.1, 5)), None),
+    ("warm-up", lambda o: o.SGD(o.schedules.CosineDecay(0.0, 5, warmup_target=0.1)), None),
+    ("Nadam", lambda o: o.Nadam(), None),
+    ("not its name", lambda o: "adam", None),
+]
+
+
+@pytest.mark.parametrize(("words", "build", "lookalike"), REFUSED, ids=[r[0] for r in REFUSED])
+def test_a_refusal_names_a_real_difference(tb, keras, words, build, lookalike):
+    with pytest.raises(ri.InputError, match=words):
+        tb.from_keras_optimizer(build(keras.optimizers))
+    if lookalike:
+        assert abs(our_steps(lookalike, True) - keras_steps(build(keras.optimizers))) > 1e-4

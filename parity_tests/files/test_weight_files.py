@@ -1,0 +1,204 @@
+"""Saving and loading without Keras: round trips, matching arrays to a model, PyTorch's layouts."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+
+import refimpl as ri
+from parity_tests import strategies
+from parity_tests.files.samples import EVERY_IMAGE_LAYER, SQUARE, same_arrays, weights_of
+from refimpl.files.keras_writing import config_of
+
+
+def save(path, arrays):
+    arrays = {name: np.array(array, order="C") for name, array in dict(arrays).items()}
+    if path.suffix == ".npz":
+        np.savez(path, **arrays)
+    else:
+        safetensors.numpy.save_file(arrays, path)
+    return path
+
+
+@given(
+    model=st.sampled_from(["float32", "float64"]).flatmap(
+        lambda dtype: strategies.models(ri.MeanSquaredError(), dtype)
+    ),
+    suffix=st.sampled_from([".keras", ".h5", ".safetensors", ".weights.h5", ".npz"]),
+)
+def test_any_model_comes_back_as_it_was_saved(tmp_path_factory, model, suffix):
+    folder, weights = tmp_path_factory.getbasetemp(), weights_of(model)
+    ri.save_model(path := folder / f"any{suffix}", model, weights.map(np.asfortranarray))
+    ri.save_model(folder / "any.json", model)
+    assert ri.load_model(folder / "any.json") == (model, None)
+    assert ri.load_model(folder / "any.json", path) == (model, weights)
+    assert ri.load_weights(path, model) == weights
+    if suffix not in (".weights.h5", ".npz"):
+        assert ri.load_model(path) == (model, weights)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "name"),
+    [
+        (".npz", lambda index, own: f"arr_{index}"),
+        (".safetensors", lambda index, own: str(index)),
+        (".npz", lambda index, own: f"{own}:0"),
+        (".npz", lambda index, own: f"layer_{index // 2 + 1}/{own.split('/')[1]}"),
+        (".safetensors", lambda index, own: f"fc{index // 2}.{own.split('/')[1]}"),
+    ],
+)
+@pytest.mark.parametrize("arrange", [list, sorted])
+def test_names_put_twelve_equal_layers_in_order(tmp_path, suffix, name, arrange):
+    weights = weights_of(SQUARE)
+    named = {name(index, own): array for index, (own, array) in enumerate(weights.items())}
+    path = save(tmp_path / f"w{suffix}", {key: named[key] for key in arrange(named)})
+    assert ri.load_weights(path, SQUARE) == weights
+
+
+def test_without_a_model_the_files_own_names_and_types_stay(tmp_path):
+    arrays = {"z": np.ones(2, "float16"), "step": np.array(3), "a": np.ones(1, ">f8")}
+    weights = ri.load_weights(save(tmp_path / "w.npz", arrays))
+    assert weights.names == ["z", "step", "a"]
+    assert [array.dtype for array in weights] == ["float16", "int64", "float64"]
+
+
+def test_equal_layers_with_no_order_are_refused(tmp_path):
+    model = ri.Model([ri.Dense(3, use_bias=False), ri.Dense(3, use_bias=False)], (3,))
+    arrays = dict(zip(["second/kernel", "first/kernel"], weights_of(model), strict=True))
+    assert ri.load_weights(save(tmp_path / "w.npz", arrays), model) == weights_of(model)
+    with pytest.raises(ri.InputError, match="first and second, alike"):
+        ri.load_weights(save(tmp_path / "w.safetensors", arrays), model)
+
+
+def test_weights_of_another_model_are_refused(tmp_path):
+    def model(*layers):
+        return ri.Model(layers, (3,))
+
+    for suffix in (".h5", ".weights.h5", ".npz"):
+        saved = model(ri.Dense(2))
+        ri.save_model(path := tmp_path / f"w{suffix}", saved, weights_of(saved))
+        with pytest.raises(ri.InputError, match=r"expected 4 arrays .* got 2"):
+            ri.load_weights(path, model(ri.Dense(2), ri.Dense(2)))
+        with pytest.raises(ri.InputError, match=r"dense/kernel of shape \(3, 4\).*\(3, 2\)"):
+            ri.load_weights(path, model(ri.Dense(4)))
+        table = ri.Model([ri.Embedding(3, 2)], (1,))
+        ri.save_model(path, table, weights_of(table))
+        with pytest.raises(ri.InputError, match="kernel"):
+            ri.load_weights(path, model(ri.Dense(2, use_bias=False)))
+
+
+def channels_first_network(state, x):
+    """What PyTorch documents for Conv2d, BatchNorm, flatten and Linear, on (n, c, h, w)."""
+
+    def norm(name, x):
+        mean, variance, scale, shift = (
+            state[f"{name}.{part}"].reshape(-1, *[1] * (x.ndim - 2))
+            for part in ("running_mean", "running_var", "weight", "bias")
+        )
+        return (x - mean) / np.sqrt(variance + 1e-5) * scale + shift
+
+    windows = np.lib.stride_tricks.sliding_window_view(x, (2, 2), axis=(2, 3))
+    x = np.einsum("nchwij,ocij->nohw", windows, state["features.0.weight"])
+    x = np.maximum(norm("features.1", x + state["features.0.bias"][:, None, None]), 0)
+    x = norm("flat_norm", x.reshape(len(x), -1))
+    for name in ("fc1", "fc2"):
+        x = np.tanh(x @ state[f"{name}.weight"].T + state[f"{name}.bias"])
+    return x
+
+
+@pytest.mark.parametrize("form", ["w.safetensors", "w.npz", "list.npz"])
+def test_a_pytorch_state_dict_predicts_what_it_did(tmp_path, form):
+    rng, state = np.random.default_rng(0), {}
+    shapes = {"features.0": (2, 2, 2, 2), "features.1": (2,), "flat_norm": (12,)}
+    for layer, shape in (shapes | {"fc1": (12, 12), "fc2": (12, 12)}).items():
+        state[f"{layer}.weight"] = rng.normal(size=shape) / 2
+        state[f"{layer}.bias"] = rng.normal(size=shape[0])
+        if len(shape) == 1:
+            state[f"{layer}.running_mean"] = rng.normal(size=shape)
+            state[f"{layer}.running_var"] = rng.uniform(1, 2, shape)
+            state[f"{layer}.num_batches_tracked"] = np.array(5)
+    norm, dense = ri.BatchNormalization(epsilon=1e-5), ri.Dense(12, "tanh")
+    layers = [ri.Conv2D(2, 2), norm, ri.ReLU(), ri.Flatten(), norm, dense, dense]
+    model, x = ri.Model(layers, (4, 3, 2), "float64"), rng.normal(size=(5, 2, 4, 3))
+    numbered = {f"arr_{index}": array for index, array in enumerate(state.values())}
+    path = save(tmp_path / form, numbered if form == "list.npz" else state)
+
+    weights = ri.load_weights(path, model, layout="pytorch")
+    ours = ri.predict(model, weights, x.transpose(0, 2, 3, 1))
+    np.testing.assert_allclose(ours, channels_first_network(state, x), rtol=0, atol=1e-12)
+    if form != "list.npz":
+        with pytest.raises(ri.InputError, match="layout='pytorch'"):
+            ri.load_weights(path, model)
+
+
+def test_a_pytorch_embedding_is_neither_transposed_nor_reordered(tmp_path):
+    model = ri.Model([ri.Embedding(3, 3), ri.Flatten(), ri.Dense(2, use_bias=False)], (2,))
+    table, kernel = weights_of(model)
+    path = save(tmp_path / "w.safetensors", {"words.weight": table, "out.weight": kernel.T})
+    assert same_arrays(ri.load_weights(path, model, layout="pytorch"), [table, kernel])
+
+
+def test_a_reshape_that_pytorch_reads_otherwise_is_refused(tmp_path):
+    model = ri.Model([ri.Dense(8, use_bias=False), ri.Reshape((2, 2, 2))], (3,))
+    path = save(tmp_path / "w.npz", {"fc.weight": np.ones((8, 3))})
+    with pytest.raises(ri.InputError, match=r"layer reshape.*channels first"):
+        ri.load_weights(path, model, layout="pytorch")
+
+
+def test_bfloat16_is_widened_exactly(tmp_path):
+    header = b'{"w":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]}}'
+    content = len(header).to_bytes(8, "little") + header + b"\xc0\x3f\x20\xc1"
+    (tmp_path / "w.safetensors").write_bytes(content)
+    assert ri.load_weights(tmp_path / "w.safetensors")["w"].tolist() == [1.5, -10.0]
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda config: json.dumps(json.dumps(config)).encode(),
+        lambda config: json.dumps(config["config"]).encode(),
+        lambda config: json.dumps(config).encode("utf-16"),
+        lambda config: json.dumps(config, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+    ],
+)
+def test_architecture_json_loads_as_people_save_it(tmp_path, encode):
+    (tmp_path / "net.json").write_bytes(encode(config_of(EVERY_IMAGE_LAYER)))
+    assert ri.load_model(tmp_path / "net.json") == (EVERY_IMAGE_LAYER, None)
+
+
+def test_content_decides_the_format_and_not_the_suffix(tmp_path):
+    """Before TensorFlow 2.13, model.save("net.keras") wrote HDF5."""
+    ri.save_model(tmp_path / "net.h5", SQUARE, weights_of(SQUARE))
+    path = (tmp_path / "net.h5").rename(tmp_path / "net.keras")
+    assert ri.load_model(path) == (SQUARE, weights_of(SQUARE))
+
+
+def test_groups_named_on_windows_are_found(tmp_path):
+    import h5py
+
+    ri.save_model(path := tmp_path / "w.weights.h5", SQUARE, weights_of(SQUARE))
+    with h5py.File(path, "r+") as file:
+        for name in list(file["layers"]):
+            file.move(f"layers/{name}", f"layers\\{name}")
+    assert ri.load_weights(path, SQUARE) == weights_of(SQUARE)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "weights", "words"),
+    [
+        ("net.pt", "dense", [[[1.0]]], "a name that ends in .keras"),
+        ("net.json", "dense", [[[1.0]]], "expected no weights"),
+        ("net.keras", "dense", None, "expected weights"),
+        ("net.keras", "a/b", [[[1.0]]], "'a/b'"),
+        ("net.keras", "dense", [[1.0]], "expected shape"),
+        ("missing/net.npz", "dense", [[[1.0]]], "an existing folder"),
+    ],
+)
+def test_a_refused_save_writes_nothing(tmp_path, name, layer, weights, words):
+    model = ri.Model([ri.Dense(1, use_bias=False, name=layer)], (1,))
+    with pytest.raises(ri.InputError, match=words):
+        ri.save_model(tmp_path / name, model, weights)
+    assert not list(tmp_path.iterdir())
