@@ -1,20 +1,15 @@
-import io
-
 import numpy as np
 import pytest
-from rich.console import Console
 
 import refimpl as ri
-from refimpl.summaries import MAX_ROWS, short, summary
+from refimpl.summaries import MAX_ROWS, short
 
 MODEL = ri.Model([ri.Dense(4, "relu", name="[red]a/b"), ri.Dense(2, "softmax")], input_shape=(3,))
 GOOD, BROKEN = [(np.ones((2, 3)), [0, 1])], [(np.full((1, 3), np.nan), [0])]
 
 
 def text(record):
-    console = Console(file=io.StringIO(), width=100)
-    console.print(summary(record))
-    return " ".join(console.file.getvalue().split())
+    return " ".join(str(record).split())
 
 
 def test_a_model_shows_each_layers_output_and_weights():
@@ -36,6 +31,11 @@ def test_a_round_says_what_went_wrong():
     said = text(backend.next(state, {"x": BROKEN, "y": []}))
     assert "Round 0 was REJECTED" in said
     assert "dropped (not finite): 'x' without examples: 'y'" in said
+
+
+def test_names_stay_text_in_a_notebook():
+    html = ri.Weights({"<b>k</b>": np.ones(2)})._repr_html_()
+    assert "&lt;b&gt;k&lt;/b&gt;" in html
 
 
 def test_many_clients_make_a_short_table():

@@ -34,8 +34,7 @@ def write_check_page(
     }
     reasons = dict.fromkeys(each.reason for each in report.rounds if each.reason)
     notes = [*reasons, *report.notes]
-    headline = report.headline()
-    heading = title, report.verdict, headline[0].upper() + headline[1:], report.causes, notes
+    heading = title, report.verdict, report.headline(), report.causes, notes
     Page(
         *heading, sections=sections, unobserved=report.unobserved, facts=recipe_facts(recipe)
     ).write(path)

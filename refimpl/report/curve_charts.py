@@ -23,7 +23,7 @@ _COLOURS = {
     "evaluation": charts.GREEN,
 }
 _USED = " “Used” is the rate with which a replay reproduces the recorded weights."
-_EVALUATED = " Evaluation scores the server's weights as they enter the round."
+_EVALUATED = " The evaluation at n scores the server's weights after n rounds."
 
 
 def new_curves() -> Curves:

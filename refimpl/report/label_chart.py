@@ -27,6 +27,7 @@ def label_charts(labels: Labels) -> Iterator[Chart]:
         "hovertemplate": "%{text}: %{z:.0%}<extra></extra>",
         "colorscale": [(0, "#f4f6f9"), (0.35, "#7ba9e8"), (1, "#143f86")],
         "zmin": 0,
+        "zmax": max(0.5, *map(max, shares)),  # or even clients would look skewed
         "colorbar": {"thickness": 10, "tickformat": ".0%", "outlinewidth": 0, "xpad": 4}
         | {"lenmode": "pixels", "len": 150, "y": 1, "yanchor": "top"},
         "xgap": 2 if len(classes) <= 20 else 0,
