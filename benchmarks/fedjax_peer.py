@@ -42,7 +42,7 @@ def logits(layers: list[dict[str, Any]], weights: list[Any], x: Any) -> Any:
     return x
 
 
-def serve(folder: Path) -> None:
+def serve(folder: Path, output: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     data, start = np.load(folder / "data.npz"), np.load(folder / "start.npz")
 
@@ -68,8 +68,8 @@ def serve(folder: Path) -> None:
         began = time.perf_counter()
         after = jax.block_until_ready(fed_avg.apply(state, clients)[0].params)
         print(time.perf_counter() - began, flush=True)
-    np.savez(folder / "after.npz", *after)
+    np.savez(output, *after)
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]))
+    serve(*map(Path, sys.argv[1:]))

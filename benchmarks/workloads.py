@@ -19,10 +19,14 @@ class Workload:
     examples: int = 100
     batch_size: int = 20
 
-    def recipe(self) -> ri.FedAvg:
+    @property
+    def logits(self) -> bool:
         last = self.model.layers[-1]
-        logits = isinstance(last, ri.Dense) and last.activation is None
-        return ri.FedAvg(self.model, ri.SGD(RATE), loss=ri.SparseCategoricalCrossentropy(logits))
+        return isinstance(last, ri.Dense) and last.activation is None
+
+    def recipe(self) -> ri.FedAvg:
+        loss = ri.SparseCategoricalCrossentropy(self.logits)
+        return ri.FedAvg(self.model, ri.SGD(RATE), loss=loss)
 
     def data(self) -> tuple[Array, Array]:
         """Seeded noise, [clients, examples, ...]: a round's time does not depend on the values."""

@@ -12,7 +12,7 @@ def f32(value):
 
 
 def _window_cells(layer, image, size, dilation=(1, 1)):
-    """For each output position: [(i, j, row, column)] of the window's cells that are on the image."""
+    """For each output position: [(i, j, row, column)] of the cells that are on the image."""
     counts, offsets = [], []
     for axis in (0, 1):
         span, stride = (size[axis] - 1) * dilation[axis] + 1, layer.strides[axis]

@@ -38,21 +38,20 @@ def to_batches(dataset: Any) -> list[Batch]:
     return [(np.asarray(x), np.asarray(y)) for x, y in map(_pair, dataset)]
 
 
-def to_examples(dataset: Any) -> Examples:
-    """All of a dataset's examples as two arrays, whether or not it is batched."""
-    x_spec, y_spec = _pair(dataset.element_spec)
-    # Only unbatched examples can have a label without axes, or of another length than x.
-    first_axes = [spec.shape.as_list()[:1] for spec in (x_spec, y_spec)]
-    batched = first_axes[0] == first_axes[1] != []
-    batches = to_batches(dataset if batched else dataset.batch(1024))
-    if batches:
-        return Examples(*map(np.concatenate, zip(*batches, strict=True)))
-    shapes = [(0, *spec.shape[int(batched) :]) for spec in (x_spec, y_spec)]
+def to_examples(dataset: Any, *, batched: bool | None = None) -> Examples:
+    """All of a dataset's examples as two arrays. Its shapes usually tell if it is `batched`."""
+    specs = _pair(dataset.element_spec)
+    if batched is None:
+        x_rows, y_rows = (spec.shape.as_list()[:1] for spec in specs)
+        batched = x_rows == y_rows == [None]
+        if x_rows == y_rows and x_rows not in ([], [None]):
+            found = f"x and y that both start with a size of {x_rows[0]}"
+            hint = "Say which with batched=True or batched=False."
+            raise InputError("dataset", "plainly batches or plainly examples", found, hint)
+    if batches := to_batches(dataset if batched else dataset.batch(1024)):
+        return Examples.pool(Examples(*batch) for batch in batches)
     return Examples(
-        *(
-            np.zeros(shape, spec.dtype.as_numpy_dtype)
-            for shape, spec in zip(shapes, (x_spec, y_spec), strict=True)
-        )
+        *(np.zeros((0, *s.shape[int(batched) :]), s.dtype.as_numpy_dtype) for s in specs)
     )
 
 
@@ -60,9 +59,13 @@ def to_clients(
     client_data: Any,
     ids: Iterable[str] | None = None,
     preprocess: Callable[[Any], Any] = lambda dataset: dataset,
+    *,
+    batched: bool | None = None,
 ) -> dict[str, Examples]:
     """Each client of a `tff.simulation.datasets.ClientData`, or only `ids`, as arrays."""
     return {
-        client: to_examples(preprocess(client_data.create_tf_dataset_for_client(client)))
+        client: to_examples(
+            preprocess(client_data.create_tf_dataset_for_client(client)), batched=batched
+        )
         for client in (client_data.client_ids if ids is None else ids)
     }

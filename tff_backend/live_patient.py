@@ -1,6 +1,7 @@
 """A live Keras or TFF model under the doctor's eye. TensorFlow computes every number."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -47,7 +48,9 @@ def _functions_inlined() -> Iterator[None]:
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Keras sees through inlined calls, and comments
+            yield
     finally:
         tf.config.run_functions_eagerly(before)
 
@@ -116,11 +119,21 @@ class LivePatient:
         y = tf.zeros([tf.shape(x)[0], *(size or 1 for size in self.specs[1].shape[1:])])
         operation = self.forward(x, tf.cast(y, self.specs[1].dtype), False)[1].op
         self.squashes = _final_squashes(operation)
-        return _first_kernel_input(x)
+        for operation in x.graph.get_operations():
+            if operation.type in ("Conv2D", "DepthwiseConv2dNative", "MatMul"):
+                return operation.inputs[0]
+            if operation.type == "ResourceGather":  # an Embedding, whose tokens have no scale
+                table, tokens = operation.inputs
+                if _source(tokens.op) is x.op:
+                    dtype = operation.outputs[0].dtype
+                    self.vocabulary = len(tf.raw_ops.ReadVariableOp(resource=table, dtype=dtype))
+                break
+        return None
 
     def first_kernel_input(self, x: Array) -> Array | None:
-        seen = self._reach_kernel(tf.constant(x.astype(self.specs[0].dtype.name)))
-        return None if seen is None else seen.numpy()
+        if self._reach_kernel.structured_outputs is None:
+            return None
+        return self._reach_kernel(tf.constant(x.astype(self.specs[0].dtype.name))).numpy()
 
     def _gradients(self, x: Any, y: Any) -> tuple[Any, list[Any]]:
         with tf.GradientTape() as tape:
@@ -173,18 +186,15 @@ def _takes(loss: losses.Loss, y: Any, outputs: int) -> bool:
     )
 
 
-def _final_squashes(operation: Any) -> tuple[str, ...]:
-    squashes: list[str] = []
-    while operation.type in _PASSING_ON | {"Softmax", "Sigmoid"}:
-        squashes += [] if operation.type in _PASSING_ON else [operation.type.lower()]
+def _source(operation: Any) -> Any:
+    """The operation that computed these values, before any that only passed them on."""
+    while operation.type in _PASSING_ON:
         operation = operation.inputs[0].op
-    return tuple(reversed(squashes))
+    return operation
 
 
-def _first_kernel_input(x: Any) -> Any:
-    for operation in x.graph.get_operations():
-        if operation.type in ("Conv2D", "DepthwiseConv2dNative", "MatMul"):
-            return operation.inputs[0]
-        if operation.type == "ResourceGather":  # an Embedding: tokens have no scale
-            break
-    return None
+def _final_squashes(operation: Any) -> tuple[str, ...]:
+    operation = _source(operation)
+    if operation.type not in ("Softmax", "Sigmoid"):
+        return ()
+    return (*_final_squashes(operation.inputs[0].op), operation.type.lower())

@@ -23,6 +23,7 @@ from typing import Any
 import grpc
 import tensorflow_federated as tff
 
+WORKER_BINARY = Path(tff.__file__).parent / "data" / "worker_binary"
 _START_SECONDS = 60
 # The worker never frees a computation, so it is replaced after this many. States stay valid.
 _COMPUTATIONS_PER_WORKER = 100
@@ -66,10 +67,9 @@ class _Worker:
     def _keep(self, folder: str, started: Future[subprocess.Popen[bytes]]) -> None:
         """The kernel kills the worker when the *thread* that started it ends, so this one stays."""
         launcher = Path(__file__).with_name("launcher.py")
-        binary = Path(tff.__file__).parent / "data" / "worker_binary"
         try:
             process = subprocess.Popen(
-                [sys.executable, "-IS", launcher, str(os.getpid()), binary],
+                [sys.executable, "-IS", launcher, str(os.getpid()), WORKER_BINARY],
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,

@@ -43,7 +43,7 @@ class ModelOptions:
             )
         elif Path(self.model).exists():
             model, weights = load_model(self.model, self.weights, layout=self.layout)
-            federation = data.load(seed, input_shape=model.input_shape, partition=partition)
+            federation = data.load(seed, model=model, partition=partition)
         else:
             expected = f"a model file, or one of {', '.join(zoo.MODELS)}"
             raise InputError("--model", expected, repr(self.model), "Check the spelling.")

@@ -113,7 +113,7 @@ recipe_options = option_group(
         "--client-rate",
         metavar="RATE",
         callback=_parse_rate,
-        help=f"{_RATE_FORMS.replace('a number', 'A number')}. By default it suits the optimizer: 0.1 for sgd.",
+        help=f"Either {_RATE_FORMS}. By default it suits the optimizer: 0.1 for sgd.",
     ),
     click.option("--server-optimizer", type=click.Choice(list(_OPTIMIZERS)), default="sgd"),
     click.option(

@@ -1,0 +1,58 @@
+"""What the story examples share: their flags, and clients with 28 × 28 images of digits."""
+
+import argparse
+from dataclasses import dataclass
+
+import numpy as np
+
+import refimpl as ri
+from refimpl.data.federation import hold_out
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend: type  # NumpyBackend or TffBackend: nothing else in a story depends on which
+    train: dict[str, ri.Examples]
+    test: ri.Examples
+    rounds: int
+
+    def accuracy(self, backend: ri.Backend, state: ri.State) -> float:
+        return backend.evaluate(state, [self.test.batches(500)]).pooled["accuracy"]
+
+
+def setup(about: str | None, shape: tuple[int, ...], rounds: int, clients: int = 10) -> Setup:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("--backend", choices=["numpy", "tff"], default="numpy")
+    parser.add_argument(
+        "--data", help="writers with train and test splits; default: bundled digits"
+    )
+    parser.add_argument("--rounds", type=int, default=rounds)
+    flags = parser.parse_args()
+
+    backend: type = ri.NumpyBackend
+    if flags.backend == "tff":
+        from tff_backend import TffBackend as backend  # type: ignore[no-redef]
+
+    train, test = _writers(flags.data) if flags.data else _bundled()
+    chosen = [client for client in train if len(train[client])][:clients]
+
+    def shaped(examples: ri.Examples) -> ri.Examples:
+        return ri.Examples(examples.x.reshape(-1, *shape), examples.y)
+
+    pooled = ri.Examples.pool(test.values())
+    return Setup(backend, {c: shaped(train[c]) for c in chosen}, shaped(pooled), flags.rounds)
+
+
+def _writers(source: str) -> list[dict[str, ri.Examples]]:
+    """The digits among EMNIST's 62 classes, with ink as 1: EMNIST has paper as 1."""
+    splits = (ri.load_clients(source, split=split) for split in ("train", "test"))
+    return [
+        {name: ri.Examples(1 - e.x, e.y)[e.y < 10] for name, e in split.items()} for split in splits
+    ]
+
+
+def _bundled() -> list[dict[str, ri.Examples]]:
+    digits = ri.load_digits()
+    large = np.pad(digits.x.repeat(3, 1).repeat(3, 2), [(0, 0), (2, 2), (2, 2), (0, 0)])
+    clients = ri.partition.uneven(ri.Examples(large, digits.y), 12)
+    return [dict(part) for part in hold_out(clients, 0.2, seed=0)]
