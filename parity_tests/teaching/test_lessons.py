@@ -1,11 +1,10 @@
 """Each lesson runs, its prose is true, and its exercise tells right from wrong."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-import jupytext
-import nbclient
 import numpy as np
 import pytest
 
@@ -80,12 +79,12 @@ def solution(lesson):
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
 def test_lesson(lesson, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cells = [cell for cell in jupytext.read(lesson).cells if cell.cell_type == "code"]
-    assert cells[-2].metadata["tags"] == ["exercise"]
+    cells = re.split(r"^(?=# %%)", lesson.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    assert cells[-2].startswith('# %% tags=["exercise"]')
     names = {}
     with np.printoptions():
         for cell in cells:
-            exec(cell.source, names)
+            exec(cell, names)
     assert names["passed"] is False
     said = capsys.readouterr().out
     assert "Not yet" in said
@@ -96,12 +95,13 @@ def test_lesson(lesson, capsys, tmp_path, monkeypatch):
     right = solution(lesson)
     for answer, passes in [(right.replace(*SLIPS[lesson.name[:2]]), False), (right, True)]:
         exec(answer, names)
-        exec(cells[-1].source, names)
+        exec(cells[-1], names)
         assert names["passed"] is passes
         assert "Traceback" not in capsys.readouterr().out
 
 
 def test_a_lesson_runs_in_a_real_kernel_and_draws_its_figure(tmp_path):
+    jupytext, nbclient = map(pytest.importorskip, ["jupytext", "nbclient"])
     lesson = next(lesson for lesson in LESSONS if "drift" in lesson.name)
     notebook = jupytext.read(lesson)
     next(cell for cell in notebook.cells if cell.metadata.get("tags")).source = solution(lesson)
