@@ -34,6 +34,15 @@ class Choices:
             names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
             object.__setattr__(self, role, tuple(_name(role, name) for name in names))
 
+    def allow(self, where: str, *roles: str) -> "Choices":
+        """These choices, if they name no columns but `roles`. Others would have no effect."""
+        for role in ("client", "label", "features", "ignore", "categorical"):
+            if role not in roles and (value := getattr(self, role)):
+                found = option(role, value if isinstance(value, str) else value[0])
+                hint = "This source has no such columns. Leave it out, or check the source."
+                raise InputError(where, f"no --{role}", found, hint)
+        return self
+
 
 def _name(role: str, name: Any) -> str:
     if not isinstance(name, str | int):  # a DataFrame's columns may be numbered

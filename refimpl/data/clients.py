@@ -51,7 +51,7 @@ class Clients(LazyClients[Examples]):
 
     @cached_property
     def input_shape(self) -> Shape:
-        return next(examples.x.shape[1:] for examples in self.values() if len(examples))
+        return next((examples.x.shape[1:] for examples in self.values() if len(examples)), ())
 
     @cached_property
     def classes(self) -> int | None:

@@ -54,7 +54,7 @@ def load_federation(
     with within_memory(source):
         train, test = _read(source, test_source, split, choices)
         classes = _classes(train, test)
-        if (dealt := deal(train)) is not train:
+        if were_dealt := (dealt := deal(train)) is not train:
             train = Clients(dealt, dealt.__getitem__, train.about)
         if test is None:
             train, test = hold_out(train, holdout, seed)
@@ -67,12 +67,13 @@ def load_federation(
         return Examples(examples.x.reshape(len(examples), *shape), examples.y if y is None else y)
 
     own_notes = [f"Test data: {note}" for note in test.notes if note not in train.notes]
+    clients = "1 client" if len(train) == 1 else f"{len(train):,} clients"
     return Federation(
         train.map(finish),
         test.map(finish),
         shape,
         classes,
-        f"{_CREDITS.get(source, source)}, {len(train):,} client{'s' * (len(train) != 1)}",
+        f"{_CREDITS.get(source, source)}, {'dealt to' if were_dealt else 'with'} {clients}",
         (*train.notes, *own_notes),
         train.class_names,
         train.feature_names,

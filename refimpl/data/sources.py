@@ -13,18 +13,19 @@ from refimpl.data.examples import Examples
 from refimpl.data.folders import by_client, file_kind, files_by_split, one_kind
 from refimpl.data.formats import arrays, idx, leaf, tff_h5
 from refimpl.data.formats.tff_sqlite import Database
+from refimpl.data.splits import choose_split
 from refimpl.errors import InputError, brief
 from refimpl.files.npz import read_npz
 
 Reader = Callable[[Choices, About | None], Clients]  # the second is the encoding to follow
+_ARRAYS = ("label", "features")  # all that can be chosen where each client has named arrays
 
 
 def open_source(source: Any, owners: Any = None) -> dict[str, Reader]:
     """`owners` gives the client of each row, for a pair of arrays."""
     if _is_pair(source):
-        x, y = (source.x, source.y) if isinstance(source, Examples) else source
         column = None if owners is None else arrays.owners_from("client", owners)
-        return {"train": partial(arrays.from_arrays, "the arrays", x, y, column)}
+        return {"train": partial(_pair, "the arrays", source, column)}
     if owners is not None:
         raise InputError("client", "a column's name", brief(owners), "Ids go with a pair (x, y).")
     if isinstance(source, str | os.PathLike):
@@ -41,8 +42,7 @@ def open_source(source: Any, owners: Any = None) -> dict[str, Reader]:
 
 def _named(name: Any) -> dict[str, Reader] | None:
     if name == "digits":
-        digits = load_digits()
-        return {"train": partial(arrays.from_arrays, "digits", digits.x, digits.y, None)}
+        return {"train": partial(_pair, "digits", load_digits(), None)}
     if name == "emnist":
         from refimpl.data.emnist import open_emnist  # urllib is slow to import
 
@@ -63,7 +63,7 @@ def _path(path: Path) -> dict[str, Reader]:
 
 def _database(database: Database) -> dict[str, Reader]:
     def read(split: str, choices: Choices, like: About | None) -> Clients:
-        return database.clients(split, choices)
+        return database.clients(split, choices.allow(database.where, *_ARRAYS))
 
     return {split: partial(read, split) for split in database.splits}
 
@@ -89,17 +89,18 @@ def _files(where: str, paths: Sequence[Path], choices: Choices, like: About | No
     """Files that hold clients of their own, or else one client each."""
     kind = one_kind(where, paths)
     if kind == "leaf":
-        return arrays.from_parts(where, leaf.read_shards(paths, choices), choices, like)
+        parts = leaf.read_shards(paths, choices.allow(where, *_ARRAYS))
+        return arrays.from_parts(where, parts, choices, like)
     if len(paths) > 1:
         return _client_files(where, by_client(where, paths), choices, like)
     if kind == "table":
         return _tables(where, {None: paths[0]}, choices, like)
     if kind == "hdf5":
-        return tff_h5.read_clients(paths[0], choices)
+        return tff_h5.read_clients(paths[0], choices.allow(where, *_ARRAYS))
     if kind == "idx":
-        examples = idx.read_examples(paths[0])
-        return arrays.from_arrays(where, examples.x, examples.y, None, choices, like)
-    return next(iter(_path(paths[0]).values()))(choices, like)
+        return _pair(where, idx.read_examples(paths[0]), None, choices, like)
+    readers = _path(paths[0])
+    return readers[choose_split(where, readers, None)](choices, like)
 
 
 def _client_files(
@@ -113,11 +114,20 @@ def _client_files(
     return _parts(where, {client: read_npz(path) for client, path in paths.items()}, choices, like)
 
 
+def _pair(where: str, pair: Any, owners: Any, choices: Choices, like: About | None) -> Clients:
+    x, y = _unpacked(pair)
+    return arrays.from_arrays(where, x, y, owners, choices if like else choices.allow(where), like)
+
+
+def _unpacked(pair: Any) -> tuple[Any, Any]:
+    return (pair.x, pair.y) if isinstance(pair, Examples) else pair
+
+
 def _parts(where: str, parts: Mapping[Any, Any], choices: Choices, like: About | None) -> Clients:
     def examples(place: str, part: Any) -> Examples:
         if isinstance(part, Mapping):
-            return arrays.examples_from(place, part, choices)
-        return arrays.paired(place, *((part.x, part.y) if isinstance(part, Examples) else part))
+            return arrays.examples_from(place, part, choices.allow(where, *_ARRAYS))
+        return arrays.paired(place, *_unpacked(part))
 
     clients = {id: examples(f"{where}, client {id!r}", part) for id, part in parts.items()}
     return arrays.from_parts(where, clients, choices, like)

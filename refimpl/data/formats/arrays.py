@@ -54,8 +54,11 @@ def from_parts(
 def from_named(
     where: str, arrays: Mapping[str, Array], choices: Choices, like: About | None
 ) -> Clients:
+    choices.allow(where, "client", "label", "features")
+    # A second source, such as a central test set, need not say whose its rows are.
+    wanted = None if like and choices.client not in arrays else choices.client
     owners = None
-    if name := pick(where, "client", choices.client, arrays):
+    if name := pick(where, "client", wanted, arrays):
         # Beside `writer`, an array `writers` gives the ids that its numbers stand for.
         owners = owners_from(f"{where}, {name}", arrays[name], arrays.get(f"{name}s"))
     examples = examples_from(where, arrays, choices)
@@ -86,7 +89,8 @@ def pick(where: str, role: str, wanted: str | None, names: Collection[str]) -> s
     """The name that the user chose for `role`, or else a usual one. A client is optional."""
     keys = {name_key(name): name for name in names}
     candidates = [name_key(without_split(wanted))] if wanted else _USUAL_NAMES[role]
-    found = wanted if wanted in names else next((keys[k] for k in candidates if k in keys), "")
+    exact = wanted and wanted in names
+    found = wanted if exact else next((keys[k] for k in candidates if k in keys), "")
     if not found and (wanted or role != "client"):
         expected = f"an array named {wanted or ' or '.join(candidates[:2])}"
         raise InputError(where, expected, some(names) or "none", f"Pass {option(role, 'NAME')}.")
@@ -112,28 +116,31 @@ def owners_from(where: str, column: Any, lookup: Array | None = None) -> Owners:
 def paired(where: str, x: Any, y: Any) -> Examples:
     """Inputs that are numbers, and one label for each."""
     x, y = _array(f"{where}, x", x), _array(f"{where}, y", y)
+    if x.dtype.kind == "U":
+        x = _array(f"{where}, x", x, np.float64)  # JSON often has numbers in quotes
     if not x.ndim or x.shape[:1] != y.shape[:1]:
         found = f"x of shape {x.shape} and y of shape {y.shape}"
         raise InputError(where, "one label for each row", found, "Rows come first in both.")
     if x.dtype.kind not in "biuf" or y.dtype.kind not in "biufU":
         found = f"x of type {x.dtype} and y of type {y.dtype}"
-        hint = "Turn text into token numbers first, or pass a table, whose categories are encoded."
-        raise InputError(
-            where, "inputs that are numbers, with numbers or text as labels", found, hint
-        )
+        raise InputError(where, "numbers, or text as labels", found, "Convert them.")
     return Examples(x[:, None] if x.ndim == 1 else x, y)
 
 
-def _array(where: str, value: Any) -> Array:
+def _array(where: str, value: Any, dtype: Any = None) -> Array:
     try:
-        array = np.asarray(value)
-        if array.dtype.kind != "O":
-            return _as_text(array)
-        is_text = all(isinstance(item, str) for item in array.flat)
-        return array.astype(str if is_text else np.float64)  # None becomes NaN
+        array = np.asarray(value, dtype)
+        if array.dtype.kind == "O":
+            is_text = all(isinstance(item, str) for item in array.flat)
+            array = array.astype(str if is_text else np.float64)  # None becomes NaN
     except (ValueError, TypeError, OverflowError) as error:
-        expected = "rows of equal length, all numbers or all text"
-        raise InputError(where, expected, f"others ({str(error)[:120]})", "Mend them.") from error
+        hint = "Turn text into token numbers, or pass a table, whose categories are encoded."
+        found = f"others ({str(error)[:120]})"
+        raise InputError(where, "equally long rows of numbers", found, hint) from error
+    if array.dtype.kind == "f" and array.ndim and np.isinf(array).any():
+        found = f"infinity in row {np.argwhere(np.isinf(array))[0][0]}"
+        raise InputError(where, "finite numbers", found, "Write NaN for a missing value.")
+    return _as_text(array)
 
 
 def _as_text(array: Array) -> Array:

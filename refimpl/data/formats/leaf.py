@@ -26,7 +26,7 @@ def read_shards(paths: Iterable[Path], choices: Choices) -> dict[str, Examples]:
                 hint = "Keep training and test shards in folders named train and test."
                 raise InputError(str(path), "each user in one shard", f"{client!r} again", hint)
             clients[client] = examples
-    return clients
+    return dict(sorted(clients.items()))
 
 
 def _read_shard(path: Path, choices: Choices) -> Iterator[tuple[str, Examples]]:

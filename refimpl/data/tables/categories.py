@@ -47,7 +47,9 @@ def category_key(text: str, verbatim: bool) -> str:
 
 
 def _natural_order(key: str) -> tuple[list[Any], str]:
-    """Site 2 comes before site 10."""
+    """Site 2 comes before site 10, and -1 before 1."""
+    if key.startswith("-") and _DIGITS.fullmatch(key[1:]):
+        return ["", int(key)], key
     return [int(part) if i % 2 else part for i, part in enumerate(_DIGITS.split(key))], key
 
 

@@ -30,15 +30,25 @@ def tidy(sheet: Sheet, client: str | None, verbatim: Collection[str], decimal: s
     """The client's column and `verbatim` ones are names, in which "007" is not 7."""
     columns = {name: _text_or_numbers(sheet, name) for name in sheet.columns}
     counted = [name for name in columns if name != client and name not in verbatim]
-    decimal = decimal or _vote([columns[name] for name in counted])
+    usual = decimal or _vote([columns[name] for name in counted])
     for name, column in columns.items():
         if name in counted and pa.types.is_string(column.type):
-            columns[name] = _plain_numbers(sheet, name, column, decimal)
+            columns[name] = _plain_numbers(sheet, name, column, decimal, usual)
         elif pa.types.is_string(column.type):
             # A client may well be called NA.
             columns[name] = each_distinct(column, _trim if name == client else _clean)
-    filled = [column.is_valid().to_numpy() for column in columns.values()]
-    return replace(sheet, columns=columns).keep(np.logical_or.reduce(filled))
+    return replace(sheet, columns=columns)
+
+
+def without_blank_rows(sheet: Sheet) -> Sheet:
+    blank = np.arange(len(sheet))
+    for column in sheet.columns.values():
+        if not blank.size:
+            break
+        cells = column.take(blank)
+        cells = _trim(cells) if pa.types.is_string(cells.type) else cells
+        blank = blank[cells.is_null().to_numpy()]
+    return sheet.keep(~np.isin(np.arange(len(sheet)), blank))
 
 
 def each_distinct(column: Column, change: Callable[[Any], Any]) -> Column:
@@ -92,25 +102,32 @@ def _vote(columns: list[Column]) -> str | None:
     return None if lead == 0 else "." if lead > 0 else ","
 
 
-def _plain_numbers(sheet: Sheet, name: str, column: Column, decimal: str | None) -> Column:
-    """A column of numbers if every cell is one. Otherwise text, its numbers written plainly."""
-    if decimal is None:
-        _refuse_ambiguous(sheet, name, column)
-    if decimal != "," and (numbers := _cast(column)) is not None:
+def _plain_numbers(
+    sheet: Sheet, name: str, column: Column, chosen: str | None, usual: str | None
+) -> Column:
+    """A column of numbers if every cell is one. Otherwise text, its numbers written plainly.
+
+    The decimal mark is the `chosen` one, or the column's own, or the one `usual` in its table.
+    """
+    if usual == "," and not pc.any(pc.match_substring(column, ".")).as_py():
+        numbers = _cast(pc.replace_substring(column, ",", "."))
+    else:
+        numbers = _cast(column) if usual == "." or (not usual and sheet.point_is_decimal) else None
+    if numbers is not None:  # the common cases, several times as fast as the general one below
         return numbers
-
-    def rewrite(values: Any) -> Any:
-        values = _clean(values)
-        if not pc.all(pc.string_is_ascii(values)).as_py():
-            wide = matches(values, "[０-９]")  # as typed on Japanese and Chinese keyboards
-            values = pc.if_else(wide, pc.utf8_normalize(values, "NFKC"), values)
-        mark = decimal or "."
-        digits = pc.replace_substring_regex(values, f"[^-+−0-9eE{mark}]", "")
-        plain = pc.replace_substring(pc.replace_substring(digits, "−", "-"), ",", ".")
-        return pc.if_else(matches(values, _number(mark)), plain, values)
-
-    text = each_distinct(column, rewrite)
+    if (mark := chosen or _vote([column]) or usual) is None:
+        _refuse_ambiguous(sheet, name, column)
+    text = each_distinct(column, lambda values: _rewrite(_clean(values), mark or "."))
     return text if (numbers := _cast(text)) is None else numbers
+
+
+def _rewrite(values: Any, mark: str) -> Any:
+    """−1.234,5 becomes -1234.5, and text that is no number stays."""
+    if (wide := matches(values, "[０-９]")).any():  # as typed on Japanese and Chinese keyboards
+        values = pc.if_else(wide, pc.utf8_normalize(values, "NFKC"), values)
+    digits = pc.replace_substring_regex(values, f"[^-+−0-9eE{mark}]", "")
+    plain = pc.replace_substring(pc.replace_substring(digits, "−", "-"), ",", ".")
+    return pc.if_else(matches(values, _number(mark)), plain, values)
 
 
 def _cast(column: Column) -> Column | None:

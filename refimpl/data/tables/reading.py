@@ -10,7 +10,7 @@ import pyarrow as pa
 from refimpl.data.choices import Choices, name_key
 from refimpl.data.clients import About, Clients
 from refimpl.data.grouping import Owners, group
-from refimpl.data.tables.cells import tidy
+from refimpl.data.tables.cells import tidy, without_blank_rows
 from refimpl.data.tables.delimited import read_delimited
 from refimpl.data.tables.encoding import Encoder
 from refimpl.data.tables.sheet import Sheet, stack
@@ -26,17 +26,15 @@ def read_tables(
     """`tables` holds paths or DataFrames by client id. The id None stands for no client."""
     if like and like.features:
         choices = replace(choices, features=tuple(feature.column for feature in like.features))
-    sheets = {
-        client: _prepare(_read(where, client, table, choices), choices, first=like is None)
-        for client, table in tables.items()
-    }
+    found = {client: _read(where, client, table, choices) for client, table in tables.items()}
+    if like is None:
+        _check_names(list(found.values()), choices)
+    sheets = {client: _prepare(found.pop(client), choices) for client in list(found)}
     sizes = {client: len(sheet) for client, sheet in sheets.items()}
     if not any(sizes.values()):
         hint = "Check that the export finished."
         raise InputError(where, "at least one example", "a header without rows", hint)
     whole = stack(where, list(sheets.values()))
-    for name in choices.categorical if like is None else ():
-        whole.require(name, "categorical")
     owners = None if None in sizes else Owners.of_sizes(sizes)
     return group(Encoder(whole, choices, like).rows(owners), choices)
 
@@ -49,16 +47,24 @@ def _read(where: str, client: Any, table: Any, choices: Choices) -> Sheet:
     return read_parquet(table) if parquet else read_delimited(table, choices.label)
 
 
-def _prepare(sheet: Sheet, choices: Choices, first: bool) -> Sheet:
+def _check_names(sheets: list[Sheet], choices: Choices) -> None:
+    """A second source is spared this: a central test set need not say whose its rows are."""
+    for sheet in sheets if choices.client else ():
+        sheet.require(choices.client, "client")
+    for role in ("ignore", "categorical"):
+        for name in getattr(choices, role):
+            if not any(sheet.find(name) for sheet in sheets):
+                sheets[0].require(name, role)
+
+
+def _prepare(sheet: Sheet, choices: Choices) -> Sheet:
     """Only the columns that are wanted, tidied by the conventions of their own file."""
     label = sheet.require(choices.label, "label")
-    # A second file, such as a central test set, need not say whose its rows are.
-    client = choices.client and (
-        sheet.require(choices.client, "client") if first else sheet.find(choices.client)
-    )
+    client = choices.client and sheet.find(choices.client)
     ignored = {sheet.find(name) for name in choices.ignore}
     features = [sheet.require(name, "features") for name in choices.features] or sheet.columns
     wanted = {label, client} | (set(features) - ignored)
+    sheet = without_blank_rows(sheet)
     _refuse_total(sheet)
     sheet = replace(sheet, columns={n: cells for n, cells in sheet.columns.items() if n in wanted})
     verbatim = [name for name in map(sheet.find, choices.categorical) if name]
