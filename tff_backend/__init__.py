@@ -6,6 +6,7 @@ load_tff()
 
 from tff_backend.backend import TffBackend  # noqa: E402
 from tff_backend.datasets import to_batches, to_clients, to_examples  # noqa: E402
+from tff_backend.doctor import doctor  # noqa: E402
 from tff_backend.from_keras import from_keras, from_keras_optimizer  # noqa: E402
 from tff_backend.probing import probe  # noqa: E402
 from tff_backend.recording import record  # noqa: E402
@@ -14,6 +15,7 @@ from tff_backend.to_keras import set_keras_weights, to_keras  # noqa: E402
 
 __all__ = [
     "TffBackend",
+    "doctor",
     "from_keras",
     "from_keras_optimizer",
     "probe",

@@ -20,6 +20,9 @@ METRICS = 1e-5
 # Relative. Both backends work out schedules in float64.
 RATES = 1e-12
 
+# diff: a gap of this many float32 steps, of a value or of its array's large values, is rounding.
+ROUNDING_STEPS = 16
+
 # What follows sizes the allowance for one replayed round. A "step" is the dtype's epsilon.
 
 # Steps of each weight's own size, for each root of the number of times that it is rounded.
