@@ -83,9 +83,13 @@ def reshaped(model, arrays, rng):
     def poured(kernel):
         return np.frombuffer(as_pytorch(kernel).tobytes(), kernel.dtype).reshape(kernel.shape)
 
-    # Poured, a square kernel is simply transposed.
-    oblong = [n for n in _kernels(arrays) if as_pytorch(arrays[n]).shape != arrays[n].shape]
-    return _edit(arrays, _some(rng, oblong), poured)
+    def just_transposed(kernel):
+        """Poured, a square kernel is its own transpose: the same fault under another name."""
+        orders = itertools.permutations(range(kernel.ndim))
+        return any(np.array_equal(poured(kernel), kernel.transpose(axes)) for axes in orders)
+
+    places = [name for name in _kernels(arrays) if not just_transposed(arrays[name])]
+    return _edit(arrays, _some(rng, places), poured)
 
 
 def flatten_order(model, arrays, rng):

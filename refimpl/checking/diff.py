@@ -101,7 +101,13 @@ def _describe(pair: Pair) -> str:
         return f"{changed:,} of {a.array.size:,} values, first at {list(map(int, first))}"
     blocks = finite_blocks(a.finite, b.finite)
     gap, length = np.sqrt(np.sum([((x - y) @ (x - y), x @ x) for x, y in blocks], axis=0))
-    return f"off by {100 * gap / length:.3g}%" if length else "expected all zeros"
+    if not length:
+        return "expected all zeros"
+    return (
+        "unrelated values"
+        if gap > length and likeness < 0.5
+        else f"off by {100 * gap / length:.3g}%"
+    )
 
 
 def _notes(pairing: Pairing, verdict: str, tensors: tuple[TensorDiff, ...]) -> Iterator[str]:

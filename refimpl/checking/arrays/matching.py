@@ -1,5 +1,6 @@
 """Whether one array can be made from another: a layout, and then a change of values."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from refimpl.checking.arrays.values import EXACT, Change, changes, holds_everywh
 from refimpl.weights import Array
 
 _LAYOUTS_TRIED = 4
+_LIKENESS = 0.5  # no known change turns an array further than this cosine, short of zeroing it
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,9 @@ def match(expected: Entry, observed: Entry, floor: float) -> Match | None:
         return Match(Layout(b), EXACT)
     if a.size != b.size or a.size in (expected.non_finite, observed.non_finite):
         return None
-    for _, layout in likely_layouts(expected, observed):
+    for likeness, layout in likely_layouts(expected, observed):
+        if layout.moves and likeness < _LIKENESS:
+            continue
         ours, theirs = _samples(expected, layout)
         values = None
         for change in changes(expected, observed, ours, theirs, floor):
@@ -59,8 +63,8 @@ def likely_layouts(expected: Entry, observed: Entry) -> list[tuple[float, Layout
 
 
 def cosine(a: Array, b: Array) -> float:
-    lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
-    return float(a @ b) / lengths if 0 < lengths < np.inf else 0.0
+    lengths = math.sqrt(a @ a) * math.sqrt(b @ b)
+    return float(a @ b) / lengths if 0 < lengths < math.inf else 0.0
 
 
 def _samples(expected: Entry, layout: Layout) -> tuple[Array, Array]:

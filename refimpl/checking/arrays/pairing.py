@@ -27,6 +27,8 @@ class Pairing:
         self._floors = rounding_floors(self.expected)
         self._matches: dict[tuple[int, int], Match | None] = {}
 
+        self._add({i: j for i, j in self.claims.items() if self._equal(i, j)})
+        self._pair_twins()
         self._add({i: j for i, j in self.claims.items() if self._proved(i, j)})
         self._search_by_values()
         self._pair_constants()
@@ -34,7 +36,7 @@ class Pairing:
             self._pair_by_shape()
         self._add(self.claims)
         # What is left of a swap: an array whose own place was taken goes to the place left empty.
-        self._pair_free(lambda entry: entry.array.shape, among_claimed=True)
+        self._add(self._free_by_key(lambda entry: entry.array.shape, among_claimed=True))
 
     def match(self, i: int, j: int) -> Match | None:
         if (i, j) not in self._matches:
@@ -57,6 +59,17 @@ class Pairing:
             return [i for i, j in pairs if self.claims.get(i, -1 if j in claimed else j) != j]
         in_order = sorted(self.partners.values())
         return [i for (i, j), place in zip(pairs, in_order, strict=True) if j != place]
+
+    def _equal(self, i: int, j: int) -> bool:
+        return np.array_equal(self.expected[i].array, self.observed[j].array)
+
+    def _pair_twins(self) -> None:
+        """Equal arrays come before any that are merely close, as two tiny biases would be."""
+
+        def key(entry: Entry) -> Hashable:
+            return (entry.array.shape, entry.extremes) if entry.constant is None else id(entry)
+
+        self._add({i: j for i, j in self._free_by_key(key).items() if self._equal(i, j)})
 
     def _proved(self, i: int, j: int) -> bool:
         found = self.match(i, j)
@@ -90,7 +103,7 @@ class Pairing:
         def key(entry: Entry) -> Hashable:
             return id(entry) if entry.constant is None else (entry.array.shape, entry.constant)
 
-        self._pair_free(key, among_claimed=True)
+        self._add(self._free_by_key(key, among_claimed=True))
 
     def _pair_by_shape(self) -> None:
         """Arrays whose values say nothing keep their order, among those of their shape."""
@@ -105,21 +118,17 @@ class Pairing:
                 self._add({i + step: j + step for step in range(run)})
             if not shuffled:
                 return
-        self._pair_free(_sizes)
+        self._add(self._free_by_key(_sizes))
 
-    def _pair_free(self, key: Callable[[Entry], Hashable], among_claimed: bool = False) -> None:
+    def _free_by_key(
+        self, key: Callable[[Entry], Hashable], among_claimed: bool = False
+    ) -> dict[int, int]:
         ours, theirs = self.free()
         if among_claimed:
-            claimed = set(self.claims.values())
-            ours, theirs = (
-                [i for i in ours if i in self.claims],
-                [j for j in theirs if j in claimed],
-            )
-        self._add(
-            pair_by_key(
-                ours, theirs, lambda i: key(self.expected[i]), lambda j: key(self.observed[j])
-            )
-        )
+            ours = [i for i in ours if i in self.claims]
+            theirs = sorted(set(theirs).intersection(self.claims.values()))
+        keys = (lambda i: key(self.expected[i])), (lambda j: key(self.observed[j]))
+        return pair_by_key(ours, theirs, *keys)
 
 
 def _sizes(entry: Entry) -> Any:

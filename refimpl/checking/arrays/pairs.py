@@ -107,11 +107,18 @@ def _mark_fresh(pairs: list[Pair]) -> None:
         state = "kept" if bias is None else "reset" if bias.reset else "changed"
         if freshness.is_fresh_kernel(pair.expected, pair.observed, state):
             fresh += [pair, bias] if bias and drawn else [pair]
-    arrived = any(pair.match and pair.observed.constant is None for pair in pairs)
+    arrived = any(pair.match and not _would_match_anyway(pair) for pair in pairs)
     unexplained = sum(pair.expected.array.size for pair in set(pairs) - set(fresh) if pair.open)
     if arrived or sum(pair.expected.array.size for pair in fresh) > unexplained:
         for pair in fresh:
             pair.effects["partial-load" if arrived else "reinitialized"] = ""
+
+
+def _would_match_anyway(pair: Pair) -> bool:
+    """A constant, or a bias that a seeded initializer drew, is the same in every new model."""
+    entries = pair.expected, pair.observed
+    seeded = _is_bias(pair) and pair.expected.array.size >= 10 and freshness.is_drawn(*entries)
+    return seeded or freshness.is_reset(*entries)
 
 
 def _is_bias(pair: Pair) -> bool:

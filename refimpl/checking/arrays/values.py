@@ -50,26 +50,32 @@ def changes(expected: Entry, observed: Entry, a: Array, b: Array, floor: float) 
     if expected.array.dtype.kind != "f":
         return
 
-    def near(x: Array, y: Array, floor: float = floor, step: float = FLOAT32_STEP) -> Array:
-        return np.abs(x - y) <= ROUNDING_STEPS * step * np.maximum(np.abs(x), floor)
-
-    yield Change(near)
+    yield Change(_near(1.0, ROUNDING_STEPS * FLOAT32_STEP, floor))
     integers = observed.array.dtype.kind != "f"
     for name, test in _NARROW.items():
         yield Change(test, {"precision-loss": name}, telling=bool(b.any()))
     telling = integers or bool(np.abs(b).max(initial=0) > 1)
     yield Change(is_whole, {"precision-loss": "an integer type"}, telling=telling)
     yield from _quantized(expected, integers)
+    yield from _scalings(a, b)
 
-    if (length := float(a @ a)) and (factor := float(a @ b) / length):
-        scaled = {"scaled": f"{factor:.6g}"}
-        sizes = np.abs(a[a != 0])
-        telling = bool(np.ptp(sizes) > 1e-3 * sizes.max())
-        yield Change(lambda x, y: near(x, y / factor), scaled, factor, telling)
-        for name, step in [("bfloat16", 2.0**-10), ("float16", 2.0**-13)]:
-            if len(np.unique(b)) >= 8 and _NARROW[name](b, b).all():
-                effects = {"scaled": f"{factor:.3g}", "precision-loss": name}
-                yield Change(lambda x, y, s=step: near(x, y / factor, step=s), effects, factor)  # type: ignore[misc]
+
+def _near(factor: float, share: float, floor: float) -> Test:
+    return lambda a, b: np.abs(a - b / factor) <= share * np.maximum(np.abs(a), floor)
+
+
+def _scalings(a: Array, b: Array) -> Iterator[Change]:
+    """By the factor of least squares: alone, or with a narrow type after it."""
+    if not (length := float(a @ a)) or not (factor := float(a @ b) / length):
+        return
+    sizes = np.abs(a[a != 0])
+    telling, floor = bool(np.ptp(sizes) > 1e-3 * sizes.max()), float(np.quantile(sizes, 0.9))
+    test = _near(factor, ROUNDING_STEPS * FLOAT32_STEP, floor)
+    yield Change(test, {"scaled": f"{factor:.6g}"}, factor, telling)
+    for name, step in [("bfloat16", 2.0**-7), ("float16", 2.0**-10)]:
+        if len(np.unique(b)) >= 8 and _NARROW[name](b, b).all():
+            effects = {"scaled": f"{factor:.3g}", "precision-loss": name}
+            yield Change(_near(factor, step, floor), effects, factor)
 
 
 def _is_float16(a: Array, b: Array) -> Array:

@@ -26,7 +26,11 @@ def unusable(patient: Patient, x: Array, y: Array) -> Iterator[Cause]:
     sizes = zip(wanted, x.shape[1:], strict=False)
     if x.ndim != len(wanted) + 1 or any(size not in (None, found) for size, found in sizes):
         evidence = f"The model takes examples of shape {wanted}, but x has shape {x.shape}."
-        yield Cause("input-shape", evidence, f"Reshape x to {(-1, *wanted)}, or change the model.")
+        fix = f"Reshape x to {(-1, *wanted)}, or change the model."
+        if x.shape == wanted:
+            evidence, fix = f"x is one example, of shape {wanted}.", "Batch the examples first."
+        yield Cause("input-shape", evidence, fix)
+        return
     if patient.vocabulary and (bad := _not_indices(x, patient.vocabulary)).size:
         evidence = f"The Embedding takes 0 to {patient.vocabulary - 1}, but x holds {bad[0]}."
         yield Cause("tokens-out-of-range", evidence, "Raise its input_dim, or renumber.")
@@ -102,13 +106,15 @@ def badly_scaled(patient: Patient, x: Array) -> Iterator[Cause]:
     low, high = float(seen.min()), float(seen.max())
     pixels = _is_image(x) and x.min() >= 0 and x.max() <= 255
     if pixels and low >= 0 and high > _LARGE_PIXEL:
-        evidence = f"The first kernel sees pixels of up to {high:g}, so steps are far too large."
+        evidence = f"The first kernel sees pixels of up to {high:.3g}, so steps are far too large."
         yield Cause("unscaled-pixels", evidence, "Scale them to between 0 and 1, as in x / 255.")
     elif pixels and low >= 0 and 0 < high <= 1.001 / 255:
         evidence = f"The first kernel sees pixels of at most {high:.2g}: they were scaled twice."
         yield Cause("unscaled-pixels", evidence, "Divide by 255 once; EMNIST's already are.")
     elif (peak := max(-low, high)) > _LARGE_FEATURE:
-        evidence = f"The first kernel sees values of size {peak:g}, so steps may be far too large."
+        evidence = (
+            f"The first kernel sees values of size {peak:.3g}, so steps may be far too large."
+        )
         fix = "Standardize each feature, with the same mean and deviation on every client."
         yield Caution("unscaled-features", evidence, fix)
     if pixels and 0 <= low < high and (bright := np.mean(seen >= 0.95 * high)) > 0.5:
