@@ -50,14 +50,23 @@ def from_keras(
     if not isinstance(keras_model, tf.keras.Model) or not keras_model.built:
         hint = "Give its first layer an input_shape, or call its build method."
         raise InputError("from_keras", "a built Keras model", brief(keras_model), hint)
-    for layer in keras_model.submodules:
+    back_to_eager(keras_model)
+    for layer in (keras_model, *keras_model.submodules):
         if isinstance(layer, tf.keras.layers.Layer) and not _is_stock(layer):
             raise _custom(layer)
-    if not _is_stock(keras_model):
-        raise _custom(keras_model)
     model = model_from_config(_config(keras_model), input_shape=input_shape)
     _check_nothing_is_missed(keras_model, model)
     return model, check_weights(model, keras_model.get_weights())
+
+
+def back_to_eager(keras_model: Any) -> None:
+    """TFF's tracing gives Keras's classes graph-mode bases, which breaks models made earlier.
+
+    Keras chooses the bases whenever it makes an instance, so a blank one swaps them back.
+    """
+    for layer in (keras_model, *keras_model.submodules):
+        if isinstance(layer, tf.keras.layers.Layer):
+            type(layer).__new__(type(layer))
 
 
 def _config(keras_model: Any) -> Any:

@@ -12,8 +12,6 @@ import keras
 import numpy as np
 from keras import layers as L
 
-IS_KERAS_3 = keras.__version__.startswith("3")
-
 
 def sequential(shape, *layers, dtype=None):
     return keras.Sequential([keras.Input(shape, dtype=dtype), *layers])
@@ -150,9 +148,7 @@ def save_own(folder):
         model, stem = randomized(build()), folder / build.__name__
         if build is twelve_alike:  # with optimizer slots of the weights' shapes
             model.compile("adam", "mse", metrics=["mae"])
-            model.optimizer.build(model.trainable_variables)
-            if not IS_KERAS_3:  # whose NumPy backend cannot train
-                model.train_on_batch(inputs_for(model), np.ones((6, 4)))
+            model.train_on_batch(inputs_for(model), np.ones((6, 4)))
         model.save(f"{stem}.keras")
         model.save(f"{stem}.h5")
         model.save_weights(f"{stem}.weights.h5")
@@ -181,5 +177,5 @@ def run(folder):
 
 
 if __name__ == "__main__":
-    assert IS_KERAS_3, keras.__version__
+    assert keras.__version__.startswith("3"), keras.__version__
     {"run": run, "load_given": load_given}[sys.argv[1]](Path(sys.argv[2]))

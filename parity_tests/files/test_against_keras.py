@@ -28,7 +28,7 @@ def run_keras(version, folder, given, task="run"):
     if not (python := os.environ.get("REFIMPL_KERAS3_PYTHON")):
         pytest.skip("set REFIMPL_KERAS3_PYTHON to an interpreter with Keras 3 and JAX")
     script = Path(__file__).with_name("keras_side.py")
-    settings = os.environ | {"KERAS_BACKEND": "numpy", "KERAS_HOME": str(folder)}
+    settings = os.environ | {"KERAS_BACKEND": "jax", "KERAS_HOME": str(folder)}
     subprocess.run([python, script, task, folder], env=settings, check=True)
 
 

@@ -9,8 +9,7 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from numpy.lib import format as npy
 
 import refimpl as ri

@@ -55,6 +55,15 @@ def test_tensorflows_own_activations_are_understood(tb, keras, tmp_path):
         assert [layer.activation for layer in model.layers] == ["relu", "softmax"]
 
 
+def test_a_model_made_before_a_graph_was_traced_still_converts(tb, keras):
+    import tensorflow as tf
+
+    live = tb.to_keras(EVERY_IMAGE_LAYER, weights_of(EVERY_IMAGE_LAYER))
+    with tf.Graph().as_default():  # as TFF calls a model_fn
+        tb.to_keras(EVERY_IMAGE_LAYER)
+    assert tb.from_keras(live)[1] == weights_of(EVERY_IMAGE_LAYER)
+
+
 def test_an_open_size_can_be_given(tb, keras):
     live = keras.Sequential([keras.layers.Embedding(5, 2), keras.layers.GlobalAveragePooling1D()])
     with pytest.raises(ri.InputError, match="input_shape="):

@@ -5,8 +5,7 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies
