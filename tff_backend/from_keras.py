@@ -66,7 +66,8 @@ def back_to_eager(keras_model: Any) -> None:
     """
     for layer in (keras_model, *keras_model.submodules):
         if isinstance(layer, tf.keras.layers.Layer):
-            type(layer).__new__(type(layer))
+            kind: Any = type(layer)
+            kind.__new__(kind)
 
 
 def _config(keras_model: Any) -> Any:
