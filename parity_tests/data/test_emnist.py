@@ -61,7 +61,7 @@ def test_it_downloads_once_with_progress(site, capsys, tells_length):
     assert (data.train["a"].y.tolist(), data.test["b"].y.tolist()) == ([0, 0], [1])
     everything = DataOptions("emnist", split="all_train").load()
     assert (everything.classes, everything.test["b"].y.tolist()) == (62, [3])
-    assert site.requests == 1 and os.listdir(site.cache) == ["emnist_all.sqlite"]
+    assert site.requests == 1 and list(site.cache.iterdir()) == [site.cache / "emnist_all.sqlite"]
     printed = capsys.readouterr()
     assert "Downloading EMNIST" in printed.err and not printed.out
 
@@ -101,7 +101,7 @@ def test_a_bad_download_leaves_nothing(site, monkeypatch, fault, message):
         site.body, site.length = lzma.compress(site.database.read_bytes(), preset=0), 0
     with pytest.raises(ri.InputError, match=message):
         ri.load_clients("emnist")
-    assert not os.listdir(site.cache)
+    assert not list(site.cache.iterdir())
 
 
 def test_what_a_killed_download_left_is_removed(site):

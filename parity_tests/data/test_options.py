@@ -34,6 +34,13 @@ def test_the_default_is_the_digits_with_their_credit():
     assert "Alpaydin" in data.description
 
 
+def test_the_digits_grow_to_fit_a_model_for_mnist():
+    small, large = DataOptions().load(), DataOptions().load(input_shape=(784,))
+    images = large.test[0].x.reshape(-1, 28, 28, 1)
+    np.testing.assert_array_equal(images[:, 3:26:3, 3:26:3], small.test[0].x)
+    assert "enlarged" in large.notes[0]
+
+
 def test_held_out_rows_are_apart_and_follow_the_seed(people):
     def grams(seed):
         data = DataOptions(**people, scale=False).load(seed)
@@ -50,7 +57,14 @@ def test_scaling_is_learnt_from_training_rows_alone(people):
     for before, after in ((raw.train, data.train), (raw.test, data.test)):
         expected = (pooled(before).x - [grams.mean(), 0]) / [grams.std(), 1]
         np.testing.assert_allclose(pooled(after).x, expected, atol=1e-5)
-    assert "scaled" in data.notes[0]
+    assert "Scaled" in data.notes[0]
+
+
+def test_large_quantities_to_predict_are_scaled_too(people):
+    data = DataOptions(**people | {"label": "grams"}, holdout=0).load()
+    y = pooled(data.train).y
+    assert data.classes is None and "(label - 3346.5) / 202.06" in data.notes[-1]
+    assert (y.mean(), y.std()) == pytest.approx((0, 1), abs=1e-6)
 
 
 def test_a_test_file_replaces_the_held_out_share(people, write):

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
+from refimpl.cli.groups import option_group
 from refimpl.data import partition as partitions
 from refimpl.data.choices import MISSING, Choices
 from refimpl.data.clients import EVERYONE, Clients
@@ -84,7 +85,10 @@ def _names(flag: str, help: str) -> Any:
     return click.option(flag, metavar="A,B,...", multiple=True, callback=split, help=help)
 
 
-_OPTIONS = [
+# The command receives these as one argument, `data`.
+data_options = option_group(
+    "data",
+    DataOptions,
     click.option(
         "--data",
         default=DataOptions.data,
@@ -133,15 +137,4 @@ _OPTIONS = [
         default=DataOptions.holdout,
         help="The share of each client to test on, where there is no test data.",
     ),
-]
-
-
-def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options to a command, which receives them as one argument, `data`."""
-
-    @functools.wraps(command)
-    def gathered(*arguments: Any, **options: Any) -> Any:
-        values = {field.name: options.pop(field.name) for field in dataclasses.fields(DataOptions)}
-        return command(*arguments, data=DataOptions(**values), **options)
-
-    return functools.reduce(lambda wrapped, add: add(wrapped), reversed(_OPTIONS), gathered)
+)

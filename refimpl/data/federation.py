@@ -28,8 +28,8 @@ _CREDITS = {
 
 @dataclass(frozen=True)
 class Federation:
-    train: Mapping[Any, Examples]
-    test: Mapping[Any, Examples]
+    train: Clients
+    test: Clients
     input_shape: Shape
     classes: int | None  # None where the labels are quantities
     description: str  # with the credit that the data's makers are due
@@ -60,21 +60,31 @@ def load_federation(
             train, test = hold_out(train, holdout, seed)
         train = scaled(train, fit_scaling(train, scale))  # no test row has a say in this
         test = scaled_like(test, train)
-    shape = _final_shape(train, input_shape)
+    if source == "digits" and input_shape and math.prod(input_shape) == 28 * 28:
+        notes = (*train.notes, "The 8 × 8 digits were enlarged to the model's 28 × 28.")
+        train, test = train.map(_enlarge, notes=notes), test.map(_enlarge)
+    clients = "1 client" if len(train) == 1 else f"{len(train):,} clients"
+    description = (
+        f"{_CREDITS.get(source, source)}, {'dealt to' if were_dealt else 'with'} {clients}"
+    )
+    return _federation(train, test, _final_shape(train, input_shape), classes, description)
 
+
+def _federation(
+    train: Clients, test: Clients, shape: Shape, classes: int | None, description: str
+) -> Federation:
     def finish(examples: Examples) -> Examples:
         y = class_numbers(examples.y) if classes else examples.y
         return Examples(examples.x.reshape(len(examples), *shape), examples.y if y is None else y)
 
-    own_notes = [f"Test data: {note}" for note in test.notes if note not in train.notes]
-    clients = "1 client" if len(train) == 1 else f"{len(train):,} clients"
+    test_notes = [f"Test data: {note}" for note in test.notes if note not in train.notes]
     return Federation(
         train.map(finish),
         test.map(finish),
         shape,
         classes,
-        f"{_CREDITS.get(source, source)}, {'dealt to' if were_dealt else 'with'} {clients}",
-        (*train.notes, *own_notes),
+        description,
+        (*train.notes, *test_notes),
         train.class_names,
         train.feature_names,
     )
@@ -120,6 +130,12 @@ def _read(
 def _classes(train: Clients, test: Clients | None) -> int | None:
     counts = [clients.classes or 0 for clients in (train, test) if clients is not None]
     return max(counts) if all(counts) else None
+
+
+def _enlarge(digits: Examples) -> Examples:
+    """Each pixel becomes 3 × 3, inside a border of 2."""
+    tripled = digits.x.repeat(3, axis=1).repeat(3, axis=2)
+    return Examples(np.pad(tripled, [(0, 0), (2, 2), (2, 2), (0, 0)]), digits.y)
 
 
 def _final_shape(clients: Clients, wanted: Shape | None) -> Shape:

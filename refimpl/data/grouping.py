@@ -82,7 +82,9 @@ def _settle_gaps(rows: Rows, owners: Owners, missing: str) -> tuple[Array, list[
         dropped |= gaps
     notes = []
     if reasons:
-        notes.append(f"{dropped.sum():,} rows were dropped for lack of {some(reasons)}.")
+        notes.append(
+            f"Dropped {dropped.sum():,} of {dropped.size:,} rows for lack of {some(reasons)}."
+        )
     filled = {name: (gaps & ~dropped).sum() for name, gaps in features.items()}
     if counts := [f"{name} {count:,}" for name, count in filled.items() if count]:
         notes.append(f"Missing cells became the mean, or no category: {some(counts)}.")

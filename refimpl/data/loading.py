@@ -72,19 +72,20 @@ def load_clients(
 
 
 def fit_scaling(clients: Clients, scale: bool | None) -> Scaling | None:
-    about = clients.about
-    if scale is not False and (pixels := scaling.for_pixels(next(iter(clients.values())).x)):
-        return pixels
+    about, first = clients.about, next(iter(clients.values()))
+    found = None if scale is False else scaling.for_pixels(first.x)
     fill = about.choices.missing == "fill"
-    if not about.in_memory or not (scale or fill):
-        return None
-    return scaling.fit(clients, scale=bool(scale), fill=fill, table=about.features is not None)
+    if about.in_memory and not found and (scale or fill):
+        found = scaling.fit(clients, scale=bool(scale), fill=fill, table=bool(about.features))
+    if about.in_memory and scale and clients.classes is None:
+        return scaling.with_quantities(found, clients)
+    return found
 
 
 def scaled(clients: Clients, by: Scaling | None) -> Clients:
     if by is None:
         return clients
-    return clients.map(by, scaling=by, notes=(*clients.notes, *filter(None, [by.note])))
+    return clients.map(by, scaling=by, notes=(*clients.notes, *by.notes))
 
 
 def scaled_like(clients: Clients, like: Clients) -> Clients:

@@ -10,6 +10,7 @@ from refimpl.data.choices import Choices, option, some
 from refimpl.data.clients import About, Feature
 from refimpl.data.examples import Examples
 from refimpl.data.grouping import Owners, Rows
+from refimpl.data.labels import count_classes
 from refimpl.data.tables import kinds
 from refimpl.data.tables.categories import Categories, categorize, category_key
 from refimpl.data.tables.sheet import Sheet
@@ -17,6 +18,7 @@ from refimpl.errors import InputError
 from refimpl.weights import Array
 
 MAX_INPUT_VALUES = 2**30  # rows × inputs: 4 GiB
+_FEW_CLASSES = 20  # more may be a quantity in whole units, which the user should hear of
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Encoder:
         if not known and (self.like or self._holds_numbers(name)):
             y = kinds.numbers(self.sheet, name)
             if self.like or set(np.unique(y[~np.isnan(y)])) != {-1, 1}:
+                if not self.like and (count := count_classes(y[~np.isnan(y)]) or 0) > _FEW_CLASSES:
+                    self.notes.append(f"{name} is taken for class numbers, 0 to {count - 1}.")
                 return y.astype(np.float32), None
         found = self._categories(name)
         return self._codes(name, found, known or found.names, strict=True), known or found.names

@@ -22,6 +22,7 @@ def read_parquet(path: Path) -> Sheet:
         # Text stays a list of distinct values until it is known what repeating them would take.
         texts = [column.path for column in metadata.schema if column.physical_type == "BYTE_ARRAY"]
         table = pyarrow.parquet.ParquetFile(file, read_dictionary=texts).read(use_threads=False)
+        table.validate(full=True)  # the reader takes it on trust that text is UTF-8
         check_unpacked_size(path, sum(_text_bytes(c) for column in table for c in column.chunks))
     # pandas stores the row numbers of a filtered frame as a column.
     kept = [i for i, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
