@@ -117,7 +117,8 @@ def race(name: str, commands: dict[str, Command], rate: float) -> None:
     update = largest(reference, start.to_list())
     for who, seconds in times.items():
         print(
-            f"{name:<13}{who:<14}{seconds * 1e3:9.1f}{tff / seconds:8.2f}x{times['FedJAX'] / seconds:9.2f}x"
+            f"{name:<13}{who:<14}{seconds * 1e3:9.1f}"
+            f"{tff / seconds:8.2f}x{times['FedJAX'] / seconds:9.2f}x"
             f"{workload.operations() / rate / seconds:9.0%}{peaks[who]:9.0f}"
             f"{largest(weights[who], reference) / update:14.0e}",
             flush=True,

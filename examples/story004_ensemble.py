@@ -8,7 +8,7 @@ import refimpl as ri
 run = setup(__doc__, shape=(784,), rounds=15)
 model = ri.zoo.softmax()
 
-# From TFF's own data, short last batch and all:  tff_backend.to_clients(client_data, ids, preprocess)
+# From TFF's data, short last batch and all:  tff_backend.to_clients(client_data, ids, preprocess)
 # Here the rows take the order of repeat(5).shuffle(100, seed=1), with no TensorFlow.
 cohort = {
     client: examples[ri.tf_shuffle(len(examples), 100, 1, repeat=5, repeat_first=True)].batches(32)

@@ -1,59 +1,86 @@
-from . import initializers, regularizers, zoo
-from .aggregators import AdaptiveNorm, Clipping, Mean, Zeroing, robust_aggregator
-from .backend import Backend, ClientUpdate, Evaluation, RoundResult, State
-from .checking.check import check
-from .checking.diff import diff
-from .checking.doctor import doctor
-from .checking.trace import Trace
-from .data import partition
-from .data.cohorts import sample_cohort
-from .data.digits import load_digits
-from .data.examples import Examples
-from .data.loading import load_clients
-from .engine.inference import predict
-from .engine.initial_weights import initial_weights
-from .engine.numpy_backend import NumpyBackend
-from .errors import InputError
-from .files.checkpoints import load_checkpoint, save_checkpoint
-from .files.logs import open_log
-from .files.models import load_model, load_weights, save_model
+# The public names. "X as X" is how a stub says that it exports X.
+from . import initializers as initializers, regularizers as regularizers, zoo as zoo
+from .aggregators import (
+    AdaptiveNorm as AdaptiveNorm,
+    Clipping as Clipping,
+    Mean as Mean,
+    Zeroing as Zeroing,
+    robust_aggregator as robust_aggregator,
+)
+from .backend import (
+    Backend as Backend,
+    ClientUpdate as ClientUpdate,
+    Evaluation as Evaluation,
+    RoundResult as RoundResult,
+    State as State,
+)
+from .checking.check import check as check
+from .checking.diff import diff as diff
+from .checking.doctor import doctor as doctor
+from .checking.trace import Trace as Trace
+from .data import partition as partition
+from .data.cohorts import sample_cohort as sample_cohort
+from .data.digits import load_digits as load_digits
+from .data.examples import Examples as Examples
+from .data.loading import load_clients as load_clients
+from .engine.inference import predict as predict
+from .engine.initial_weights import initial_weights as initial_weights
+from .engine.numpy_backend import NumpyBackend as NumpyBackend
+from .errors import InputError as InputError
+from .files.checkpoints import (
+    load_checkpoint as load_checkpoint,
+    save_checkpoint as save_checkpoint,
+)
+from .files.logs import open_log as open_log
+from .files.models import (
+    load_model as load_model,
+    load_weights as load_weights,
+    save_model as save_model,
+)
 from .layers import (
-    Activation,
-    AveragePooling2D,
-    BatchNormalization,
-    Conv2D,
-    Dense,
-    Dropout,
-    Embedding,
-    Flatten,
-    GlobalAveragePooling1D,
-    GlobalAveragePooling2D,
-    GroupNormalization,
-    LayerNormalization,
-    LeakyReLU,
-    MaxPooling2D,
-    ReLU,
-    Rescaling,
-    Reshape,
-    Softmax,
+    Activation as Activation,
+    AveragePooling2D as AveragePooling2D,
+    BatchNormalization as BatchNormalization,
+    Conv2D as Conv2D,
+    Dense as Dense,
+    Dropout as Dropout,
+    Embedding as Embedding,
+    Flatten as Flatten,
+    GlobalAveragePooling1D as GlobalAveragePooling1D,
+    GlobalAveragePooling2D as GlobalAveragePooling2D,
+    GroupNormalization as GroupNormalization,
+    LayerNormalization as LayerNormalization,
+    LeakyReLU as LeakyReLU,
+    MaxPooling2D as MaxPooling2D,
+    ReLU as ReLU,
+    Rescaling as Rescaling,
+    Reshape as Reshape,
+    Softmax as Softmax,
 )
 from .losses import (
-    BinaryCrossentropy,
-    CategoricalCrossentropy,
-    MeanSquaredError,
-    SparseCategoricalCrossentropy,
+    BinaryCrossentropy as BinaryCrossentropy,
+    CategoricalCrossentropy as CategoricalCrossentropy,
+    MeanSquaredError as MeanSquaredError,
+    SparseCategoricalCrossentropy as SparseCategoricalCrossentropy,
 )
-from .model import Model
-from .optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, Yogi
-from .recipes import FedAvg, FedProx, FedSGD, MimeLite
-from .report.history import History
+from .model import Model as Model
+from .optimizers import (
+    SGD as SGD,
+    Adagrad as Adagrad,
+    Adam as Adam,
+    AdamW as AdamW,
+    RMSprop as RMSprop,
+    Yogi as Yogi,
+)
+from .recipes import FedAvg as FedAvg, FedProx as FedProx, FedSGD as FedSGD, MimeLite as MimeLite
+from .report.history import History as History
 from .schedules import (
-    CosineDecay,
-    ExponentialDecay,
-    InverseTimeDecay,
-    LinearDecay,
-    PerBatch,
-    PiecewiseConstantDecay,
+    CosineDecay as CosineDecay,
+    ExponentialDecay as ExponentialDecay,
+    InverseTimeDecay as InverseTimeDecay,
+    LinearDecay as LinearDecay,
+    PerBatch as PerBatch,
+    PiecewiseConstantDecay as PiecewiseConstantDecay,
 )
-from .tf_random.shuffle import tf_shuffle
-from .weights import Weights
+from .tf_random.shuffle import tf_shuffle as tf_shuffle
+from .weights import Weights as Weights

@@ -12,6 +12,7 @@ from refimpl.files.keras_config import model_from_config
 from refimpl.model import Model
 from refimpl.weight_checks import check_weights
 from refimpl.weights import Weights
+from tff_backend.keras_modes import back_to_eager
 
 # Keras's settings that TFF's optimizers lack. Each is harmless when it is off.
 _KERAS_ONLY = {
@@ -57,17 +58,6 @@ def from_keras(
     model = model_from_config(_config(keras_model), input_shape=input_shape)
     _check_nothing_is_missed(keras_model, model)
     return model, check_weights(model, keras_model.get_weights())
-
-
-def back_to_eager(keras_model: Any) -> None:
-    """TFF's tracing gives Keras's classes graph-mode bases, which breaks models made earlier.
-
-    Keras chooses the bases whenever it makes an instance, so a blank one swaps them back.
-    """
-    for layer in (keras_model, *keras_model.submodules):
-        if isinstance(layer, tf.keras.layers.Layer):
-            kind: Any = type(layer)
-            kind.__new__(kind)
 
 
 def _config(keras_model: Any) -> Any:

@@ -18,6 +18,7 @@ from refimpl.schedules import PerBatch
 from tff_backend.aggregators import mean_factory, tff_aggregator, with_total_weight
 from tff_backend.feeding import Feed
 from tff_backend.gathering import Gathering, gather, gathering_process
+from tff_backend.keras_modes import undo_own_tracing
 from tff_backend.optimizers import tff_optimizer
 from tff_backend.runtime import safe_runtime
 from tff_backend.tff_models import is_fragile, tff_model
@@ -30,6 +31,7 @@ class Process:
 
     def __init__(self, process: Any) -> None:
         self.process = process
+        undo_own_tracing()
         with safe_runtime():
             self._initial = process.initialize()
 

@@ -10,6 +10,7 @@ from refimpl.errors import InputError
 from refimpl.layers import BatchNormalization, Layer
 from refimpl.model import Model, Parameter
 from refimpl.weight_checks import check_arrays, check_weights
+from tff_backend.keras_modes import back_to_eager
 
 
 def keras_twin(module: Any, description: Any, **changes: Any) -> Any:
@@ -52,6 +53,7 @@ def set_keras_weights(keras_model: Any, weights: Any) -> None:
     if not tf.executing_eagerly():
         hint = "TFF ignores weights set inside model_fn; use process.set_model_weights."
         raise InputError("set_keras_weights", "a call outside any graph", "one inside", hint)
+    back_to_eager(keras_model)
     wanted = [
         Parameter(f"{index}: {variable.name}", tuple(variable.shape), "trainable", None, None)  # type: ignore[arg-type]
         for index, variable in enumerate(keras_model.weights)

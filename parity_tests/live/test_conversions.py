@@ -21,9 +21,22 @@ def test_a_model_goes_to_keras_and_back():
     assert (back.shapes, its_weights) == (model.shapes, weights)
 
 
+def test_a_keras_model_still_works_after_tff_has_traced_one(stock):
+    tb, model = stock.tb, ri.Model([ri.Dense(5, "tanh"), ri.Dense(7, "softmax")], (2,))
+    mine = tb.to_keras(model)
+    backend = tb.TffBackend(ri.FedAvg(model))
+    state = backend.next(backend.initialize(mine.get_weights()), [[(X, Y)]]).state
+    assert mine(X).shape == (7, 7)
+    stock.fed_avg()  # the user's own build, after which Keras needs mending again
+    tb.set_keras_weights(mine, state.weights)
+    np.testing.assert_allclose(
+        mine.predict(X, verbose=0), ri.predict(model, state.weights, X), atol=1e-6
+    )
+
+
 def test_weights_that_do_not_arrive_are_an_error(stock):
     tb, model = stock.tb, ri.Model([ri.Dense(2, use_bias=False)], (1,))
-    with pytest.raises(ri.InputError, match="the same values back.*float32"):
+    with pytest.raises(ri.InputError, match=r"the same values back.*float32"):
         tb.set_keras_weights(tb.to_keras(model), [np.full((1, 2), 0.1)])
     with pytest.raises(ri.InputError, match="transpose"):
         tb.set_keras_weights(tb.to_keras(model), [np.zeros((2, 1))])

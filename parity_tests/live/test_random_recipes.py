@@ -11,8 +11,7 @@ import traceback
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies

@@ -1,4 +1,4 @@
-"""What stock TFF 0.87 does in each case of docs/tff-differences.md, and that the workarounds work."""
+"""What stock TFF 0.87 does in each case of docs/tff-differences.md."""
 
 import collections
 import math
@@ -151,9 +151,13 @@ def test_a_batch_of_no_rows_can_crash_max_pooling(stock):
 
     from tff_backend.runtime import WorkerError
 
-    model = stock.model_fn(lambda: [stock.layers.Dense(2), stock.layers.MaxPooling2D()], (2, 2, 1))
+    model = stock.model_fn(lambda: [stock.layers.Dense(2), stock.layers.MaxPooling2D()], (4, 4, 2))
+    loop = stock.tff.learning.LoopImplementation.DATASET_ITERATOR
     try:
-        stock.run(stock.fed_avg(model), [[(np.ones((0, 2, 2, 1)), np.ones((0, 1)))]])
+        stock.run(
+            stock.fed_avg(model, loop_implementation=loop),
+            [[(np.ones((n, 4, 4, 2)), np.ones((n, 1))) for n in (2, 0)]],
+        )
         crashed = False
     except WorkerError:
         crashed = True
@@ -166,6 +170,18 @@ def test_python_floats_are_rounded_to_float32_in_a_float64_model(stock):
         return stock.kernel(stock.run(process, [GOOD], dtype="float64")).item() / 2
 
     assert (step(0.1), step(np.float64(0.1))) == (float(np.float32(0.1)), 0.1)
+
+
+def test_a_build_breaks_keras_models_that_were_made_before_it(stock):
+    def make():
+        return stock.tf.keras.Sequential([stock.layers.Dense(1, input_shape=(1,))])
+
+    mine = make()
+    stock.fed_avg()
+    with pytest.raises(AttributeError, match="_compile_time_distribution_strategy"):
+        mine.get_weights()
+    make()
+    assert len(mine.get_weights()) == 2
 
 
 def test_some_builders_fail(stock):
@@ -187,7 +203,7 @@ def test_some_builders_fail(stock):
 
 def test_secure_sums_fail_in_the_native_runtime(stock):
     process = stock.fed_avg(model_aggregator=stock.tff.learning.secure_aggregator())
-    with pytest.raises(Exception, match="Cannot embed a federated value|secure"):
+    with pytest.raises(Exception, match="Cannot embed a federated value"):
         stock.run(process, [GOOD])
 
 

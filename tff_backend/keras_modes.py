@@ -1,0 +1,29 @@
+"""Keeps the user's Keras models working after TFF has traced one.
+
+In TFF's graphs, Keras gives its classes graph-mode bases, and models made earlier then fail on any
+call. Keras chooses the bases whenever it makes an instance, so a blank one swaps them back.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from refimpl.layers import DEFAULT_NAMES
+
+
+def back_to_eager(keras_model: Any) -> None:
+    parts = (keras_model, *keras_model.submodules)
+    _swap_back(type(part) for part in parts if isinstance(part, tf.keras.layers.Layer))
+
+
+def undo_own_tracing() -> None:
+    """For every class that `TffBackend` may have used."""
+    layers = [getattr(tf.keras.layers, kind.__name__) for kind in DEFAULT_NAMES]
+    metrics = [tf.keras.metrics.Sum, tf.keras.metrics.SparseCategoricalAccuracy]
+    _swap_back([tf.keras.Sequential, tf.keras.layers.InputLayer, *layers, *metrics])
+
+
+def _swap_back(kinds: Iterable[Any]) -> None:
+    for kind in kinds:
+        kind.__new__(kind)
