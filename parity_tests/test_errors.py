@@ -18,7 +18,11 @@ def assert_refused(call, *parts):
         call()
     error = caught.value
     assert all([error.where, error.expected, error.found, error.hint])
-    assert [part for part in parts if part not in str(error)] == [], str(error)
+    # A part that ends in a colon is the place, with which the message starts.
+    missing = [
+        p for p in parts if not (str(error).startswith(p) if p.endswith(": ") else p in str(error))
+    ]
+    assert missing == [], str(error)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +84,10 @@ def test_bad_states_and_updates(make_backend):
     for change, part in [({"weight": -1}, "weight"), ({"delta": [KERNEL]}, "2 arrays")]:
         edited = dataclasses.replace(update, **change)
         assert_refused(lambda u=edited: backend.server_update(state, [u]), "client 0", part)
+    with_rule = make_backend(ri.FedAvg(MODEL, aggregator=lambda deltas, weights: [KERNEL]))
+    assert_refused(
+        lambda: with_rule.next(state, [[(X, Y)]]), "the aggregator's result: ", "2 arrays"
+    )
     assert_refused(lambda: make_backend(MODEL), "FedAvg", "Model")
 
 
@@ -119,8 +127,14 @@ class LSTM: ...
         (lambda: ri.predict(ri.Model([ri.Embedding(3, 1)], (1,)), [[[0]] * 3], [[3]]), ["0 to 2"]),
         (lambda: ri.Examples(X, Y[:2]), ["one label for each row"]),
         (lambda: ri.sample_cohort({"a": ri.Examples(X, Y)}, size=2), ["at most 1"]),
-        (lambda: ri.NumpyBackend(ri.FedAvg(MODEL), threads=0), ["threads"]),
-        (lambda: ri.initial_weights(MODEL, -1), ["seed"]),
+        (lambda: ri.NumpyBackend(ri.FedAvg(MODEL), threads=0), ["threads: "]),
+        (lambda: ri.initial_weights(MODEL, -1), ["seed: "]),
+        (lambda: ri.predict([KERNEL, BIAS], MODEL, X), ["predict(model): ", "(model, weights, x)"]),
+        (lambda: ri.predict(MODEL, [KERNEL, BIAS], X.T), ["x: ", "(n, 2)"]),
+        (lambda: ri.tf_shuffle(-1, 1, 0), ["tf_shuffle(count): "]),
+        (lambda: ri.tf_shuffle(1, 0, 0), ["tf_shuffle(buffer_size): "]),
+        (lambda: ri.tf_shuffle(1, 1, -1), ["tf_shuffle(seed): "]),
+        (lambda: ri.tf_shuffle(1, 1, 0, repeat=0), ["tf_shuffle(repeat): "]),
     ],
 )
 def test_bad_descriptions(call, parts):

@@ -102,3 +102,50 @@ def test_dropout_draws_tensorflows_masks(make_backend):
         4,
         0,
     ]
+
+
+@pytest.mark.parametrize(
+    ("initializer", "expected"),
+    [
+        (
+            initializers.RandomUniform(-1, 2, seed=7),
+            {"float32": 0.5017286, "float64": 0.513128703143506},
+        ),
+        (
+            initializers.RandomNormal(1, 2, seed=7),
+            {"float32": 1.0390422, "float64": 0.871180276182596},
+        ),
+        (
+            initializers.TruncatedNormal(1, 2, seed=0),
+            {"float32": 0.9715418, "float64": 0.961449360218655},
+        ),
+        (initializers.HeNormal(7), {"float32": -0.0125518, "float64": 0.02823863079787}),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", 1e-6), ("float64", 1e-13)])
+def test_initializers_draw_tensorflows_numbers(
+    make_backend, initializer, expected, dtype, precision
+):
+    """A sum of 999 values, each weighted by its place, stands for them all."""
+    model = ri.Model([ri.Dense(333, kernel_initializer=initializer)], (3,), dtype)
+    values = make_backend(ri.FedAvg(model)).initialize().weights[0].ravel()
+    assert np.average(values, weights=np.arange(1, 1000)) == pytest.approx(
+        expected[dtype], abs=precision
+    )
+
+
+@pytest.mark.parametrize(
+    ("seed", "options", "expected"),
+    [
+        (1, {}, "05361274"),
+        (0, {"global_seed": 0}, "43175206"),
+        (0, {"global_seed": 5}, "13607542"),
+        (2**31 + 4, {"global_seed": 0}, "05412376"),
+        (1, {"repeat": 2, "repeat_first": True}, "0536742041623751"),
+        (1, {"repeat": 2, "reshuffle_each_iteration": False}, "2510376425103764"),
+    ],
+)
+def test_shuffle_options_give_tensorflows_orders(seed, options, expected):
+    order = ri.tf_shuffle(8, 5, seed, **options)
+    assert "".join(map(str, order)) == expected
+    assert np.ones(0)[ri.tf_shuffle(0, 5, seed, **options)].size == 0

@@ -14,7 +14,7 @@ from refimpl.engine.steps import layer_steps, pool_early
 from refimpl.errors import check_kind
 from refimpl.losses import Loss
 from refimpl.model import Model
-from refimpl.weight_checks import as_numbers, check_weights
+from refimpl.weight_checks import check_weights
 from refimpl.weights import Array
 
 _VALUES_AT_ONCE = 2**20  # in one layer's output; this bounds memory for any number of rows
@@ -56,4 +56,4 @@ def predict(model: Model, weights: Any, x: Any) -> Array:
     [[32.5]]
     """
     check_kind("predict(model)", model, (Model,), "The call is predict(model, weights, x).")
-    return Predictor(model, weights)(check_inputs("x", as_numbers("x", x), model))
+    return Predictor(model, weights)(check_inputs("x", x, model))
