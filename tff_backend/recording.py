@@ -39,10 +39,10 @@ def record(
     returned that state, and `deltas(output)` the clients' deltas in what `next` returned.
     """
     element = _element_type(process)
-    weights = weights or getattr(process, "get_model_weights", _whole_state)
+    weights_of: Any = weights or getattr(process, "get_model_weights", _whole_state)
     with safe_runtime():
         state = process.initialize() if state is None else state
-        trace = Trace(weights(state), recipe, first_round=first_round)
+        trace = Trace(weights_of(state), recipe, first_round=first_round)
         for cohort in cohorts:
             if isinstance(cohort, tf.data.Dataset):
                 raise InputError("cohorts", "a list of cohorts", "a list of datasets", _NESTING)
@@ -51,7 +51,7 @@ def record(
             state, metrics = _split(process, output)
             trace.add(
                 {client: to_batches(elements) for client, elements in clients.items()},
-                weights(state),
+                weights_of(state),
                 client_deltas=deltas and deltas(output),
                 client_rate=rate(state) if rate else _stock_rate(state, metrics),
                 metrics=_within(metrics, "client_work", "train"),

@@ -86,16 +86,14 @@ class Attempt:
     def in_allowances(self, first: Weights, second: Weights) -> Array:
         """first − second as one vector, in which all tensors count alike."""
         layout = self.variant.broadcast.layout
-        with np.errstate(all="ignore"):
-            return (layout.pack(first).astype(np.float64) - layout.pack(second)) / self._unit
+        return (layout.pack(first).astype(np.float64) - layout.pack(second)) / self._unit
 
     def residual(self, result: RoundResult | None = None) -> Array:
         """What this replay, or another's `result`, leaves unexplained."""
         return self.in_allowances(self.target.observed, (result or self.result).state.weights)
 
     def distance(self, result: RoundResult | None = None) -> float:
-        with np.errstate(all="ignore"):
-            distance = float(np.linalg.norm(self.residual(result)))
+        distance = float(np.linalg.norm(self.residual(result)))
         return distance if math.isfinite(distance) else math.inf
 
     @cached_property
@@ -110,7 +108,6 @@ class Attempt:
         measured = {name: multiple * comparison.peak(array) for name, array in spread.items()}
         return replace(self, noise=largest(self.noise, measured))
 
-    @np.errstate(all="ignore")
     def _mean(self, uploads: Iterable[Upload]) -> Array:
         mean = WeightedMean(self.variant.broadcast.weights[self.variant.broadcast.moving])
         for upload in uploads:

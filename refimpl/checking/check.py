@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from refimpl.checking import caveats, conventions
 from refimpl.checking.causes import evident
 from refimpl.checking.check_report import CheckReport, Difference
@@ -59,7 +61,7 @@ def check(
         lost = evident.start_gaps(supplied, run.weights[0])
 
     investigation = Investigation(run, strict)
-    with one_blas_thread:
+    with one_blas_thread, np.errstate(all="ignore"):  # what overflows shows as a gap
         rounds, causes = _examine(investigation)
     if lost:
         causes.insert(0, (trace.first_round, evident.start_differs(lost)))

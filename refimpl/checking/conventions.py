@@ -65,16 +65,16 @@ def _rounded(variant: Variant, client: str | None, server: str | None) -> Varian
 
         def rate(_: object, batch: int) -> float:
             step = 1 + (state.base_optimizer.steps if held else batch)
-            return _float32_rate(optimizer, exact.rate_of(batch), step, client)
+            return _float32_rate(rounded[0], exact.rate_of(batch), step, client)
 
         name = "base_optimizer" if held else "client_optimizer"
         variant = variant.with_recipe(**{name: _float32_settings(optimizer, client)})
         variant = replace(variant, client_rate=rate)
     if server:
-        rounded.append(optimizer := recipe.server_optimizer)
+        rounded.append(outer := recipe.server_optimizer)
         steps = state.server_optimizer.steps
-        used = _float32_rate(optimizer, rate_at(optimizer.learning_rate, steps), steps + 1, server)
-        variant = variant.with_recipe(server_optimizer=_float32_settings(optimizer, server))
+        used = _float32_rate(outer, rate_at(outer.learning_rate, steps), steps + 1, server)
+        variant = variant.with_recipe(server_optimizer=_float32_settings(outer, server))
         variant = variant.with_server_rate(used)
     # The last digits of a schedule that is worked out in float32 depend on how it was written.
     if any(not isinstance(it.learning_rate, float) or isinstance(it, AdamW) for it in rounded):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from refimpl.backend import Cohort, RoundResult, State
 from refimpl.batch_checks import check_batches, clients_of
 from refimpl.checking.attempt import Attempt, Target, attempt
@@ -42,7 +44,7 @@ def judge_round(
         for client, batches in clients_of(cohort)
     }
     target = Target(check_weights(model, observed_weights), strict)
-    with one_blas_thread:
+    with one_blas_thread, np.errstate(all="ignore"):  # what overflows shows as a gap
         return judgement_of(*settle(attempt(Variant(recipe, state, clients), target)))
 
 

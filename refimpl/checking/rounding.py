@@ -11,11 +11,12 @@ from refimpl.checking.comparison import is_adaptive, worst_of
 from refimpl.checking.ties import Tie, Watcher
 
 _PATIENCE = 24  # flips in a row that may fail to help, and as many more as there are clients
-_HOPELESS = 100  # a gap this many times what flips or shaking have done is not theirs
+_MANY = 50  # values; among fewer, any gap can lie along the update by chance
+_HOPELESS = 100  # a gap this many times its allowance after a first shake needs no second
 
 TIES = (
-    "The reference meets ReLU or pooling ties that rounding can turn. Turning them narrowed the "
-    "gap but did not close it. Run both sides in float64 to settle it."
+    "The reference meets ReLU or pooling ties that rounding can turn, and the gap is like theirs, "
+    "but turning them did not close it. Run both sides in float64 to settle it."
 )
 SWAMPED = (
     "This round is so sensitive that rounding alone changes every tensor's update. Lower the "
@@ -41,6 +42,7 @@ class _Search:
         watcher = Watcher(first.flips)
         self.first = self.best = replace(first, uploads=list(first.variant.uploads(watcher)))
         self.ties: dict[Hashable, list[Tie]] = watcher.found
+        self.step = float(np.finfo(first.variant.recipe.model.dtype).eps)
         self.largest_flip = 0.0  # as a share of the update, so that it outlasts a wider allowance
 
     def shake(self) -> None:
@@ -61,7 +63,7 @@ class _Search:
             length = float(np.linalg.norm(best.update)) or 1.0
             untried = [tie for tie in self._ranked() if _place(tie) not in tried]
             for count, tie in enumerate(untried[: _PATIENCE + len(self.ties)]):
-                if count >= 6 and distance > _HOPELESS * self.largest_flip * length:
+                if count >= 6 and distance > max(0.2, 20 * self.largest_flip) * length:
                     return
                 tried.add(_place(tie))
                 turned, found = self._turn(tie)
@@ -70,14 +72,21 @@ class _Search:
                 self.largest_flip = max(self.largest_flip, size / length)
                 # A true flip is all in the gap; by chance, a large gap holds any multiple of it.
                 if np.abs(effect).max() > 0.1 and 0.6 < best.residual() @ effect / size**2 < 4:
+                    tried -= {_place(it) for it in best.flips if it not in turned.flips}
                     self.best, self.ties = turned, self.ties | found
                     break
             else:
                 return
 
     def _turn(self, tie: Tie) -> tuple[Attempt, dict[Hashable, list[Tie]]]:
-        best, variant = self.best, self.best.variant
-        flips = (*best.flips, tie.flipped())
+        """Flips that were found further on in the same client may only be this one's echoes."""
+        known = self.best.flips
+        earlier = tuple(it for it in known if it.client != tie.client or it.call <= tie.call)
+        trials = [self._with((*flips, tie.flipped())) for flips in dict.fromkeys([earlier, known])]
+        return min(trials, key=lambda trial: trial[0].distance())
+
+    def _with(self, flips: tuple[Tie, ...]) -> tuple[Attempt, dict[Hashable, list[Tie]]]:
+        best, variant, tie = self.best, self.best.variant, flips[-1]
         watcher = Watcher(flips)
         if variant.coupled:
             uploads = list(variant.uploads(watcher))
@@ -88,27 +97,63 @@ class _Search:
         return turned, watcher.found
 
     def _ranked(self) -> list[Tie]:
-        """Closest first, and above all those whose own channel holds much of the gap."""
+        """First those that are close, carry much gradient, and whose channel holds the gap."""
         residual = self.best.variant.broadcast.layout.unpack(np.abs(self.best.residual()))
         channels = {name: r.reshape(-1, r.shape[-1]).max(axis=0) for name, r in residual.items()}
-        step = float(np.finfo(self.best.variant.recipe.model.dtype).eps)
+        # A flip higher up spreads over all channels, which says nothing about any one of them.
+        channels = {name: gaps / (1 + np.median(gaps)) for name, gaps in channels.items()}
 
         def promise(tie: Tie) -> float:
             gaps = channels[tie.source or residual.names[0]]
-            return float(gaps[tie.channel % len(gaps)]) / (tie.margin + step / 4) ** 2
+            return (
+                float(gaps[tie.channel % len(gaps)]) ** 2
+                * tie.stake**0.5
+                / (tie.margin + self.step)
+            )
 
         ties = [tie for client in self.best.variant.cohort for tie in self.ties[client]]
         return sorted(ties, key=promise, reverse=True)
 
     def may_be_ties(self) -> bool:
         best = self.best
-        left, length = best.distance(), float(np.linalg.norm(best.update))
-        return bool(
-            best.flips
-            and left**2 <= (1 - tolerances.FLIPS_EXPLAIN) * best.distance(self.first.result) ** 2
-            and left <= tolerances.FLIP_MULTIPLE * self.largest_flip * length
-            and abs(best.residual() @ best.update) <= tolerances.ALONG_THE_UPDATE * left * length
+        reach = tolerances.FLIP_MULTIPLE * self.largest_flip * np.linalg.norm(best.update)
+        if best.distance() > reach or self._along_the_update():
+            return False
+        share_left = (best.distance() / best.distance(self.first.result)) ** 2
+        narrowed = (
+            any(map(self._is_close, best.flips)) and share_left <= 1 - tolerances.FLIPS_EXPLAIN
         )
+        return narrowed or self._shaped_like_a_flip()
+
+    def _is_close(self, tie: Tie) -> bool:
+        return tie.margin <= tolerances.TIE_STEPS * self.step
+
+    def _shaped_like_a_flip(self) -> bool:
+        """A flip moves the whole of its own channel, and hardly the model's last layer."""
+        best, recipe = self.best, self.best.variant.recipe
+        residual = best.variant.broadcast.layout.unpack(np.abs(best.residual()))
+        last = recipe.model.with_role("trainable")[-1].name.rpartition("/")[0]
+        if any(not gap.ok for gap in best.gaps if gap.name.rpartition("/")[0] == last):
+            return False
+        close = [tie for ties in self.ties.values() for tie in ties if self._is_close(tie)]
+        own = (
+            residual[tie.source][..., tie.channel % residual[tie.source].shape[-1]]
+            for tie in close
+            if tie.source
+        )
+        largest = max(gaps.max() for gaps in residual)
+        return any(np.count_nonzero(gaps > largest / 4) > 2 for gaps in own)
+
+    def _along_the_update(self) -> bool:
+        """A wrong rate stretches most of a tensor's update alike, which no flip does."""
+        best, layout = self.best, self.best.variant.broadcast.layout
+        for gaps, update in zip(*map(layout.unpack, (best.residual(), best.update)), strict=True):
+            stretch = gaps[abs(update) > 1] / update[abs(update) > 1]
+            if stretch.size >= _MANY:
+                limit = tolerances.ALONG_THE_UPDATE * np.median(abs(stretch))
+                if abs(np.median(stretch)) > max(limit, tolerances.DELTA_SHARE):
+                    return True
+        return False
 
     def swamped(self) -> bool:
         trainable = {p.name for p in self.best.variant.recipe.model.with_role("trainable")}

@@ -4,25 +4,21 @@ The gradient jumps at such a tie, so two correct programs can part there by far 
 """
 
 import itertools
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from refimpl.checking import tolerances
+from refimpl.checking.comparison import peak
+from refimpl.checking.margins import Cells, bend_ties, pooling_ties
 from refimpl.engine.layers import Output
 from refimpl.engine.layers.activations import bent_relu, relu
 from refimpl.engine.layers.dropout import dropout
 from refimpl.engine.layers.pooling import max_pool
-from refimpl.engine.layers.windows import Windows, filled
 from refimpl.engine.steps import Step
 from refimpl.weights import Array
-
-_MOST_IN_A_STEP = 64  # the closest; more come only from inputs made of round numbers
-Cells = tuple[Array, ...]  # an index into a step's input
-Found = tuple[float, Cells, Array]  # the distance from a tie, where, and values that turn it
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +26,8 @@ class Tie:
     client: Hashable
     call: int  # counts the client's batches
     position: int  # among the steps
-    layer: str
     margin: float  # as a share of the step's largest input
+    stake: float  # roughly how much gradient a flip would move, as a share of the largest
     source: str | None  # the nearest tensor below, in whose last axis `channel` counts
     channel: int
     cells: Cells
@@ -73,7 +69,7 @@ class Watcher:
         for tie in self.held:
             if (tie.client, tie.position) == (client, position):
                 held.setdefault(tie.call, []).append(tie)
-        find: Any = _pooling_ties if step.function is max_pool else _bend_ties
+        find: Any = pooling_ties if step.function is max_pool else bend_ties
 
         def function(x: Array, **settings: Any) -> Output:
             if (call := next(calls)) in held:
@@ -84,13 +80,14 @@ class Watcher:
 
             def looking(dy: Array) -> Array:
                 """Only now is it known which decisions carry any gradient."""
-                scale = float(np.abs(x).max())
+                scale, flow = peak(x), peak(dy)
                 reach = scale * tolerances.TIE_SEARCH[x.dtype.name]
-                where = client, call, position, str(step.layer.name)
-                self.found[client] += [
-                    Tie(*where, gap / scale, source, int(cells[-1][0]), cells, x[cells], turned)
-                    for gap, cells, turned in find(x, y, dy, reach, **settings)
-                ]
+                for gap, stake, cells, turned in find(x, y, dy, reach, **settings):
+                    sizes, channel = (gap / scale, stake / flow), int(cells[-1][0])
+                    tie = Tie(
+                        client, call, position, *sizes, source, channel, cells, x[cells], turned
+                    )
+                    self.found[client].append(tie)
                 return backward(dy)
 
             return y, looking if self.shake is None else backward, None
@@ -111,46 +108,3 @@ def _shaken(function: Callable[..., Output], rng: np.random.Generator) -> Callab
         return y, lambda dy: backward(shake(dy)), gradient
 
     return shaken
-
-
-def _bend_ties(
-    x: Array, y: Array, dy: Array, reach: float, threshold: float = 0.0, **settings: float
-) -> Iterator[Found]:
-    for bend in {threshold, settings.get("ceiling", math.inf)} - {math.inf}:
-        near = (np.abs(x - bend) < reach) & (dy != 0)
-        if x.shape[-1] > 1 and near.any():
-            near &= (x != bend).any(axis=-1, keepdims=True)  # a blank input is exact everywhere
-        cells = np.nonzero(near)
-        offsets = x[cells] - bend
-        # Equal values in one channel come from equal inputs, and turn together.
-        groups = sorted(set(zip(offsets, cells[-1], strict=True)), key=lambda it: abs(it[0]))
-        for offset, channel in groups[:_MOST_IN_A_STEP]:
-            members = (offsets == offset) & (cells[-1] == channel)
-            above = offset > 0 or (offset == 0 and bend != threshold)
-            beyond = max(abs(float(offset)), float(np.spacing(x.dtype.type(bend or reach))))
-            turned = np.array(bend - beyond if above else bend + beyond, x.dtype)
-            yield abs(float(offset)), tuple(axis[members] for axis in cells), turned
-
-
-def _pooling_ties(x: Array, y: Array, dy: Array, reach: float, windows: Windows) -> Iterator[Found]:
-    floor, rivals = y - reach, filled(x, windows.positions)
-    for positions, pixels in windows.taps.values():
-        rivals[positions] += x[pixels] > floor[positions]
-    contested = rivals > 1
-    if x.shape[-1] > 1:  # equal patches tie in every channel, and then either choice is the same
-        contested &= ~contested.all(axis=-1, keepdims=True)
-    found = [_contest(x, windows, *at) for at in np.argwhere(contested & (dy != 0))[:1024]]
-    yield from sorted(found, key=lambda it: it[0])[:_MOST_IN_A_STEP]
-
-
-def _contest(x: Array, windows: Windows, example: int, row: int, col: int, channel: int) -> Found:
-    """The winner of one window and the runner-up, whose values are to change places."""
-    spans = [
-        range(max(first, 0), min(first + windows.size[axis], windows.image[axis]))
-        for axis, at in enumerate((row, col))
-        for first in [at * windows.strides[axis] - windows.before[axis]]
-    ]
-    pixels = [(example, i, j, channel) for i, j in itertools.product(*spans)]
-    winner, second = sorted(pixels, key=lambda pixel: -x[pixel])[:2]
-    turned = np.array([x[second], np.nextafter(x[winner], x.dtype.type(np.inf))])
-    return float(x[winner] - x[second]), tuple(np.array([winner, second]).T), turned

@@ -29,7 +29,7 @@ ROUNDING_STEPS = 16
 STORAGE_STEPS = 2.0
 
 # Of a tensor's largest delta, in float32. Dividing by a root of squared gradients magnifies errors.
-DELTA_SHARE = 3e-5
+DELTA_SHARE = 1e-4
 DELTA_SHARE_ADAPTIVE = 3e-4
 
 # Steps of the largest delta in any tensor: what is left of a gradient that is zero on paper.
@@ -50,8 +50,10 @@ SWAMPED = 0.05
 # Decisions are tried the other way within this share of the layer's largest input.
 TIE_SEARCH = {"float64": 1e-12, "float32": 3e-5}
 
-# A gap that flips narrow without closing is inconclusive only if they remove this share of its
-# square, what is left is within a multiple of the largest flip, and it is not along the update.
+# A gap that flips do not close is inconclusive only near a tie of so many steps, whose flip removes
+# this share of the gap's square or whose channel holds the gap. It must also be within a multiple
+# of the largest flip, and no more than half of a typical weight's gap may stretch its update.
+TIE_STEPS = 8
 FLIPS_EXPLAIN = 0.1
 FLIP_MULTIPLE = 4.0
 ALONG_THE_UPDATE = 0.5

@@ -120,7 +120,7 @@ def copy_weights(where: str, weights: Any) -> Weights:
     hint = "Pass a list like Keras's get_weights(), a mapping by name, or TFF's ModelWeights."
     if not isinstance(weights, Iterable) or isinstance(weights, str | np.ndarray):
         raise InputError(where, "a list of arrays", brief(weights), hint)
-    named = weights.items() if isinstance(weights, Mapping | Weights) else enumerate(weights)
+    named: Any = weights.items() if isinstance(weights, Mapping | Weights) else enumerate(weights)
     copied = Weights((str(name), _copy(f"{where}, array {name}", array)) for name, array in named)
     if not copied:
         raise InputError(where, "at least one array", "none", hint)

@@ -6,7 +6,7 @@ import click
 
 from refimpl.checking.check import check
 from refimpl.checking.trace import Trace
-from refimpl.cli.output import console, json_option, print_json
+from refimpl.cli.output import console, json_option, print_json, report_option
 from refimpl.errors import InputError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -17,14 +17,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--start-weights", type=_FILE, help="The weights that the run was meant to begin with."
 )
-@click.option(
-    "--report",
-    "page",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write the result as an HTML page.",
-)
+@report_option
 @json_option
-def command(file: Path, start_weights: Path | None, page: Path | None, as_json: bool) -> None:
+def command(file: Path, start_weights: Path | None, report: str | None, as_json: bool) -> None:
     """Replay a recorded run, and name what went wrong.
 
     FILE is what Trace.save wrote, for a trace that was given its recipe.
@@ -39,21 +34,21 @@ def command(file: Path, start_weights: Path | None, page: Path | None, as_json: 
             "Save it with one: trace = Trace.load(path); trace.recipe = recipe; trace.save(path)."
         )
         raise InputError(str(file), "a trace with a recipe", "one without", hint)
-    if page and any(
-        path and page.exists() and page.samefile(path) for path in (file, start_weights)
-    ):
+    if report and Path(report).resolve() in [
+        path and path.resolve() for path in (file, start_weights)
+    ]:
         raise InputError("--report", "a file of its own", "an input", "Choose another path.")
     if start_weights:
         from refimpl.files.models import load_weights
 
         supplied = load_weights(start_weights, recipe.model)
-    report = check(trace, start_weights=supplied)
+    result = check(trace, start_weights=supplied)
     if as_json:
-        print_json(report.to_dict())
+        print_json(result.to_dict())
     else:
-        console().print(report)
-    if page:
+        console().print(result)
+    if report:
         from refimpl.report.check_page import write_check_page
 
-        write_check_page(page, report, recipe, title=str(file))
-    raise SystemExit(0 if report.ok else 1)
+        write_check_page(report, result, recipe, title=str(file))
+    raise SystemExit(0 if result.ok else 1)

@@ -32,7 +32,9 @@ Suspect = Callable[[Attempt, Run], Guess | None]
 
 def closest(base: Attempt, guesses: Iterable[Guess]) -> Guess | None:
     """Of guesses about the server, the one that leaves the smallest gap."""
-    return min(guesses, key=lambda g: base.distance(g.variant.finish(base.uploads)), default=None)
+    listed = list(guesses)
+    distances = [base.distance(guess.variant.finish(base.uploads)) for guess in listed]
+    return listed[int(np.argmin(distances))] if listed else None
 
 
 def coefficients(replay: Attempt) -> dict[Hashable, float] | None:
@@ -69,7 +71,7 @@ def fit_number(
 
     People type short numbers, so the fit is rounded as far as it stays about as good.
     """
-    points = [(value, residual(value)) for value in starts]
+    points = [(value, residual(value)) for value in dict.fromkeys(starts)]
     for _ in range(_MOST_STEPS):
         points = sorted(points, key=lambda point: _length(point[1]))[:2]
         (best, here), (other, there) = points
@@ -94,5 +96,4 @@ def fit_number(
 
 
 def _length(vector: Array) -> float:
-    with np.errstate(all="ignore"):
-        return float(np.nan_to_num(np.linalg.norm(vector), nan=np.inf, posinf=np.inf))
+    return float(np.nan_to_num(np.linalg.norm(vector), nan=np.inf, posinf=np.inf))

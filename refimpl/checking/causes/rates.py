@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from refimpl.checking.attempt import Attempt
 from refimpl.checking.causes.fitting import Guess, Suspect, fit_number
 from refimpl.checking.findings import Cause
@@ -103,7 +105,12 @@ def client_rate_wrong(base: Attempt, run: Run) -> Guess | None:
         variant = base.variant.with_client_rate(rate)
         return base.residual(variant.finish(variant.uploads()))
 
-    if not (rate := fit_number(residual, [expected, 0.9 * expected])):
+    # Another rate turns other ties, which mislead least squares but not the typical weight.
+    starts, moved = [0.9 * expected, expected], abs(base.update) > 1
+    for _ in range(2 * bool(moved.any())):
+        stretch = float(np.median(residual(starts[-1])[moved] / base.update[moved]))
+        starts += [starts[-1] + expected * stretch] * (0 < abs(stretch) < 0.5)
+    if not (rate := fit_number(residual, starts)):
         return None
     seen = f"The clients trained at rate {rate:.6g}, where the recipe says {expected:.6g}."
     fix = "Check the rate that reaches the clients' optimizer, and what the loss is divided by."

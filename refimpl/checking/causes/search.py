@@ -24,6 +24,7 @@ _ON_SERVER: list[Suspect] = [
 _ON_CLIENTS: list[Suspect] = [*rates.CLIENT_SCHEDULE, *clients.KNOWN]
 _CLIENTS_FITTED: list[Suspect] = [rates.client_rate_wrong, *clients.FITTED]
 
+_FITTED = _SERVER_FITTED + _CLIENTS_FITTED
 Suspects = tuple[Suspect, ...]
 
 _AS_CLOSE = 2.0  # a gap within this multiple of the smallest may be the same but for rounding
@@ -38,7 +39,7 @@ class Explanation:
 
     @property
     def complexity(self) -> tuple[int, int]:
-        fitted = sum(it in _SERVER_FITTED or it in _CLIENTS_FITTED for it in self.suspects)
+        fitted = sum(it in _FITTED for it in self.suspects)
         return len(self.suspects), fitted
 
     def adding(self, suspect: Suspect, run: Run) -> "Explanation | None":
@@ -66,13 +67,13 @@ def explain(root: Attempt, run: Run) -> list[Explanation]:
         fitted = _shortlist(root, _extended(start, _CLIENTS_FITTED, run))
         if found := confirm(root, fitted, run):
             return found
-        # Several mistakes at once: go on from the plain guess that helps most.
-        helpful = [
-            it for it in known + fitted if _distance(root, it) < 0.9 * _distance(root, start)
-        ]
-        if not helpful:
+        # Several mistakes at once: go on from the guess that helps most.
+        best = min(known + fitted, key=lambda it: _distance(root, it), default=start)
+        if not _distance(root, best) < 0.9 * _distance(root, start):
             break
-        start = min(helpful, key=lambda it: _distance(root, it) * _AS_CLOSE ** it.complexity[1])
+        # A number that was fitted before all else is known would only be in the way.
+        certain = [suspect for suspect in best.suspects if suspect not in _FITTED]
+        start = repeat(root, certain, run) or best
     return []
 
 
@@ -119,11 +120,10 @@ def _equals(rival: Explanation, candidate: Explanation, best: Explanation) -> bo
 
 
 def _combinations(start: Explanation, run: Run) -> Iterator[Explanation]:
-    yield from _extended(start, _ON_SERVER, run)
-    for single in _extended(start, _ON_CLIENTS, run):
+    for single in _extended(start, _ON_SERVER + _ON_CLIENTS, run):
         yield single
-        if not single.replay.fits:
-            yield from _extended(single, _ON_SERVER, run)
+        if not single.replay.fits and (last := single.suspects[-1]) not in _FITTED:
+            yield from _extended(single, _SERVER_FITTED if last in _ON_SERVER else _ON_SERVER, run)
 
 
 def _extended(start: Explanation, suspects: Iterable[Suspect], run: Run) -> Iterator[Explanation]:

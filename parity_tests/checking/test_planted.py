@@ -1,0 +1,86 @@
+"""Every known mistake is named, and no correct run is called wrong."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings, strategies as st
+
+import refimpl as ri
+from parity_tests import strategies
+from parity_tests.checking.cases import SETTINGS, cases, load_writers
+
+RUNS = settings().max_examples
+
+
+def assert_named(case, kind):
+    report = ri.check(case.trace())
+    assert report.verdict == "mismatch", str(report)
+    return report.kinds == [kind]
+
+
+def share_named(kind, runs, writers=None):
+    named = []
+
+    @settings(max_examples=runs)
+    @given(cases(kind, writers))
+    def one(case):
+        named.append(assert_named(case, kind))
+
+    one()
+    return np.mean(named)
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_planted_mistake_never_passes_and_is_named(kind):
+    assert share_named(kind, RUNS // 15) >= 0.95
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_mistake_is_named_on_real_writers(kind, data_folder):
+    assert share_named(kind, RUNS // 60, load_writers(data_folder)) >= 0.95
+
+
+@given(cases())
+def test_a_correct_run_raises_no_alarm(case):
+    report = ri.check(case.trace())
+    assert report.verdict != "mismatch" and not report.causes, str(report)
+
+
+@given(
+    strategies.recipes("float32").flatmap(strategies.with_rates),
+    st.lists(strategies.cohort_sizes, min_size=2, max_size=2),
+    strategies.seeds,
+)
+def test_other_rounding_raises_no_alarm_under_any_recipe(recipe, sizes, seed):
+    layers = [layer for layer in recipe.model.layers if not isinstance(layer, ri.Dropout)]
+    recipe = dataclasses.replace(recipe, model=dataclasses.replace(recipe.model, layers=layers))
+    rng, backend = np.random.default_rng(seed), ri.NumpyBackend(recipe)
+    state = backend.initialize(strategies.random_weights(recipe.model, rng))
+    trace = ri.Trace(state, recipe)
+    for each in sizes:
+        cohort = strategies.random_cohort(recipe, each, rng)
+        backwards = [[(x[::-1], y[::-1]) for x, y in client] for client in cohort]
+        trace.add(cohort, state := backend.next(state, backwards).state)
+    report = ri.check(trace)
+    assert report.verdict != "mismatch", str(report)
+
+
+@settings(max_examples=RUNS // 10)
+@given(cases(), st.sampled_from(["labels", "order", "weight"]))
+def test_an_unknown_mistake_is_located_and_given_no_cause(case, what):
+    case.cohorts = case.cohorts[:1]
+    (cohort,) = case.cohorts
+    changed = {
+        "labels": {c: [(x, np.roll(y, 1)) for x, y in batches] for c, batches in cohort.items()},
+        "order": {client: list(batches)[::-1] for client, batches in cohort.items()},
+    }
+    other = dataclasses.replace(case, cohorts=[changed.get(what, cohort)])
+    after = other.trace().rounds[0].weights.to_list()
+    after[-1][0] += 1e-4 * (what == "weight")
+    trace = ri.Trace(case.weights)
+    trace.add(cohort, after)
+    report = ri.check(trace, case.recipe)
+    assert (report.verdict, report.kinds, report.first.round) == ("mismatch", [], 0)
+    assert "No known cause" in report.headline()
