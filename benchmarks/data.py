@@ -18,7 +18,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 MEASURE = """
-import itertools, pathlib, sys, time
+import pathlib, sys, time
 start = time.perf_counter()
 import refimpl as ri
 clients = ri.load_clients(sys.argv[1], {options})

@@ -49,6 +49,7 @@ SPELLINGS = {
     "slips in categories": CLEAN.replace("FALSE,big one", "false,Big  One").replace(
         "7,worse", "7, Worse."
     ),
+    "separate accents": CLEAN.replace("ü", "u\u0308"),
     "a separate accent": CLEAN.replace("Zürich,worse", "Zu\u0308rich,worse"),
 }
 

@@ -22,17 +22,12 @@ _CLIENTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class DataOptions:
+class DataOptions(Choices):
+    """Where the data is and how to deal it out, beside the choices of how to read it."""
+
     data: str = "digits"
     test_data: str | None = None
     split: str | None = None
-    client: str | None = None
-    label: str | None = None
-    features: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    missing: str = "error"
-    decimal: str | None = None
     scale: bool = True
     clients: int | None = None
     partition: str | None = None
@@ -53,10 +48,9 @@ class DataOptions:
             raise InputError("--alpha", "--partition dirichlet", "another partition", hint)
         # Such a model expects raw values: pixels that it scales itself, or token numbers.
         wants_raw = model and any(isinstance(each, Rescaling | Embedding) for each in model.layers)
-        names = [field.name for field in dataclasses.fields(Choices)]
         return load_federation(
             self.data,
-            Choices(**{name: getattr(self, name) for name in names}),
+            self,
             functools.partial(self._deal, default=partition, seed=seed),
             test_source=self.test_data,
             split=self.split,

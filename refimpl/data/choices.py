@@ -11,7 +11,7 @@ from refimpl.errors import InputError, brief, check_choice
 MISSING = ("error", "fill", "drop")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Choices:
     """The arguments of `load_clients` that its readers need."""
 

@@ -25,7 +25,9 @@ class Categories:
 
 def categorize(sheet: Sheet, name: str, verbatim: bool) -> Categories:
     encoded = sheet.columns[name].cast(pa.string()).combine_chunks().dictionary_encode()
-    texts, found = encoded.dictionary.to_pylist(), encoded.indices.fill_null(-1).to_numpy()
+    # macOS stores an accent apart from its letter; the name that users type has them joined.
+    texts = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
+    found = encoded.indices.fill_null(-1).to_numpy()
     counts = np.bincount(found[found >= 0], minlength=len(texts))
     spellings: dict[str, list[int]] = {}
     for index in np.argsort(-counts, kind="stable").tolist():
@@ -34,8 +36,8 @@ def categorize(sheet: Sheet, name: str, verbatim: bool) -> Categories:
     codes = np.full(len(texts) + 1, -1)  # the last serves the missing cells' -1
     for code, indices in enumerate(groups):
         codes[indices] = code
-    merged = [[texts[index] for index in indices] for indices in groups if len(indices) > 1]
-    notes = _merge_notes(sheet, name, merged)
+    written = (list(dict.fromkeys(texts[index] for index in indices)) for indices in groups)
+    notes = _merge_notes(sheet, name, [merged for merged in written if len(merged) > 1])
     return Categories(tuple(texts[indices[0]] for indices in groups), codes[found], notes)
 
 

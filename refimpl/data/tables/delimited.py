@@ -47,7 +47,7 @@ def _decode(path: Path) -> str:
     raw = path.read_bytes()
     encoding = require("chardet", "tables").detect(raw, max_bytes=size)["encoding"]
     try:
-        return raw.decode(encoding or "utf-8")
+        return raw.decode(encoding or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         found = f"{looks_like(path)}, which is not text at byte {error.start:,}"
         raise InputError(str(path), "a table as text", found, "Save it as CSV in UTF-8.") from error
