@@ -13,9 +13,12 @@ from refimpl.checking.findings import Cause
 from refimpl.checking.health.examination import TRIAL_CLIENTS, examine
 from refimpl.checking.health.report import DoctorReport
 from refimpl.data.cohorts import LazyClients
+from refimpl.description import Description
 from refimpl.errors import InputError, brief
 from tff_backend.datasets import to_batches
-from tff_backend.live_patient import Forward, LivePatient, restoring
+from tff_backend.keras_modes import back_to_eager
+from tff_backend.live_anatomy import Forward, Specs, restoring
+from tff_backend.live_patient import LivePatient
 from tff_backend.model_fn_checks import build, check_wiring
 from tff_backend.to_keras import keras_twin
 
@@ -25,6 +28,7 @@ _models = tff.learning.models
 def doctor(
     model: Any,
     clients: Any = None,
+    weights: Any = None,
     *,
     loss: Any = None,
     client_optimizer: Any = None,
@@ -32,38 +36,59 @@ def doctor(
 ) -> DoctorReport:
     """What will go wrong if TFF trains this `model_fn`, TFF model or Keras model on `clients`.
 
-    Clients are as for `refimpl.doctor`, or batched `tf.data.Dataset`s. `client_optimizer` is one
-    of TFF's. `loss` is for a Keras model that is not compiled. A live model keeps its weights.
+    Clients are as for `refimpl.doctor`, or batched `tf.data.Dataset`s. `weights` to start from
+    are a `ModelWeights` or a Keras model. `client_optimizer` is one of TFF's. `loss` is for a Keras
+    model that is not compiled. A live model is left with the weights that it had.
     """
     causes: list[Cause] = []
     notes = [] if client_optimizer else ["Assumed SGD at 0.01; client_optimizer= sets it."]
-    optimizer = client_optimizer or tff.learning.optimizers.build_sgdm(0.01)
-    if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
-        hint = "TFF 0.87 rejects Keras's; use tff.learning.optimizers.build_sgdm(rate)."
-        raise InputError("client_optimizer", "one of TFF's optimizers", brief(optimizer), hint)
+    optimizer = _checked(client_optimizer or tff.learning.optimizers.build_sgdm(0.01))
     if callable(model) and not isinstance(model, tf.keras.Model):
         model, causes = build(model)
-    _back_to_eager(model)
+    for part in [model, *getattr(model, "__dict__", {}).values()]:
+        if isinstance(part, tf.keras.layers.Layer):
+            back_to_eager(part)
     forward, specs = (
         _keras(model, loss, notes) if isinstance(model, tf.keras.Model) else _tff(model)
     )
     local = getattr(model, "local_variables", [])
-    with restoring([*model.non_trainable_variables, *local]), _without_retracing_advice():
+    with restoring([*_variables(model), *local]), _without_retracing_advice():
+        if weights is not None:
+            _start_from(weights, model)
         patient = LivePatient(forward, model.trainable_variables, specs, optimizer)
         causes += check_wiring(patient, model)
         if patient.loss is None:
-            notes.append("The loss is none of refimpl's, so it and the labels are not checked.")
-        if not patient.variables:
-            trial_clients = 0
-        return examine(patient, _as_arrays(clients), trial_clients, causes, notes)
+            notes.append("The loss was not recognized, so it and the labels are not checked.")
+        trials = trial_clients if patient.variables else 0
+        return examine(patient, _as_arrays(clients), trials, causes, notes)
 
 
-def _back_to_eager(model: Any) -> None:
-    """TFF's tracing gives Keras's classes graph-mode bases; a new instance swaps them back."""
-    for part in [model, *getattr(model, "__dict__", {}).values()]:
-        if isinstance(part, tf.keras.layers.Layer):
-            for layer in (part, *part.submodules):
-                type(layer).__new__(type(layer))
+def _checked(optimizer: Any) -> Any:
+    if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
+        hint = "TFF 0.87 rejects Keras's; use tff.learning.optimizers.build_sgdm(rate)."
+        raise InputError("client_optimizer", "one of TFF's optimizers", brief(optimizer), hint)
+    return optimizer
+
+
+def _variables(model: Any) -> list[Any]:
+    if not model.trainable_variables:
+        hint = "Give its first layer an input_shape, so that it is built; or unfreeze a layer."
+        raise InputError("the model", "trainable variables", "none", hint)
+    return [*model.trainable_variables, *model.non_trainable_variables]
+
+
+def _start_from(weights: Any, model: Any) -> None:
+    hint = "Pass what you would give to set_model_weights; refimpl.diff names any misfit."
+    if isinstance(weights, tf.keras.Model):
+        weights = _models.ModelWeights.from_model(weights)
+    if not isinstance(weights, _models.ModelWeights):
+        raise InputError("weights", "ModelWeights or a Keras model", brief(weights), hint)
+    arrays, variables = tf.nest.flatten(tuple(weights)), _variables(model)
+    wanted, found = ([tuple(each.shape) for each in side] for side in (variables, arrays))
+    if found != wanted:
+        raise InputError("weights", f"the shapes {wanted}", str(found), hint)
+    for variable, array in zip(variables, arrays, strict=True):
+        variable.assign(tf.cast(array, variable.dtype))
 
 
 @contextlib.contextmanager
@@ -95,7 +120,7 @@ def _as_arrays(clients: Any) -> Any:
     return list(map(read, clients)) if isinstance(clients, list | tuple) else clients
 
 
-def _tff(model: Any) -> tuple[Forward, tuple[Any, Any]]:
+def _tff(model: Any) -> tuple[Forward, Specs]:
     if not isinstance(model, _models.VariableModel):
         hint = "For a FunctionalModel, pass its Keras model; for refimpl's, call refimpl.doctor."
         raise InputError(
@@ -117,14 +142,14 @@ def _tff(model: Any) -> tuple[Forward, tuple[Any, Any]]:
     return forward, (x_spec, y_spec)
 
 
-def _keras(model: Any, loss: Any, notes: list[str]) -> tuple[Forward, tuple[Any, Any]]:
+def _keras(model: Any, loss: Any, notes: list[str]) -> tuple[Forward, Specs]:
     if len(getattr(model, "inputs", None) or ()) != 1 or len(model.outputs) != 1:
         hint = "Give it an input_shape, or pass a model_fn that calls from_keras_model."
         raise InputError("doctor(model)", "a Keras model of one known input", brief(model), hint)
     if not (loss := loss or getattr(model, "loss", None)):
         loss = losses.SparseCategoricalCrossentropy()
         notes.append(f"Assumed {loss}; loss= sets it.")
-    if isinstance(loss, losses.Loss):
+    if isinstance(loss, Description):
         loss = keras_twin(tf.keras.losses, loss)
     function, (x,), (output,) = tf.keras.losses.get(loss), model.inputs, model.outputs
     sparse = "sparse" in getattr(function, "__name__", type(function).__name__).lower()

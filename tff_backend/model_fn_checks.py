@@ -11,7 +11,7 @@ from refimpl.checking.arrays.entries import Entry
 from refimpl.checking.arrays.names import pair_by_name
 from refimpl.checking.findings import Cause, listing
 from refimpl.checking.health.model_checks import STATISTICS_LEFT_BEHIND, zero_kernels
-from tff_backend.live_patient import LivePatient, unique_names
+from tff_backend.live_patient import LivePatient, by_name
 from tff_backend.runtime import safe_runtime
 
 
@@ -30,7 +30,7 @@ def build(model_fn: Callable[[], Any]) -> tuple[Any, list[Cause]]:
         *getattr(model, "trainable_variables", []),
         *getattr(model, "non_trainable_variables", []),
     ]
-    named = dict(zip(unique_names(variables), variables, strict=True))
+    named = by_name(variables)
     if outside := tuple(name for name, v in named.items() if id(v) not in born):
         evidence = "model_fn returns variables that were made outside it, which TFF cannot trace."
         fix = "Build a new Keras model inside model_fn on every call, and wrap that."
@@ -71,7 +71,7 @@ def check_wiring(patient: LivePatient, model: Any) -> Iterator[Cause]:
     listed = set(map(id, [*model.trainable_variables, *model.non_trainable_variables]))
     listed |= set(map(id, getattr(model, "local_variables", [])))
     used = [variable for variable in patient.used if id(variable) not in listed]
-    unlisted = _entries(dict(zip(unique_names(used), used, strict=True)))
+    unlisted = _entries(by_name(used))
     fix = (
         "List the variables that the forward pass uses. Simplest: build a Keras model inside "
         "model_fn, and return tff.learning.models.from_keras_model(model, loss, input_spec)."

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, assume, given, settings, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies
@@ -67,17 +66,16 @@ def outcome(kind, report):
     return "wrong cause" if report.kinds else "no cause"
 
 
+def sweep(examples):
+    """The same cases on every run, to be counted; nothing is shrunk."""
+    fixed = {"derandomize": True, "database": None, "deadline": None, "phases": [Phase.generate]}
+    return settings(max_examples=examples, suppress_health_check=list(HealthCheck), **fixed)
+
+
 def tally(kind, models, examples, on_report=None):
     counts = collections.Counter()
 
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @sweep(examples)
     @given(models, st.sampled_from(list(FORMS)), strategies.seeds)
     def run(drawn, form, seed):
         model, arrays = drawn
@@ -92,15 +90,67 @@ def tally(kind, models, examples, on_report=None):
     return counts
 
 
+def verdicts_on_copies(examples):
+    """Counts of (the float32 steps that each value was moved, the verdict, any causes)."""
+    counts = collections.Counter()
+
+    @sweep(examples)
+    @given(
+        random_models(), st.sampled_from(list(FORMS)), st.sampled_from([0, 1, 3]), strategies.seeds
+    )
+    def run(drawn, form, steps, seed):
+        (model, arrays), rng = drawn, np.random.default_rng(seed)
+        nudged = [
+            (
+                name,
+                array + rng.choice([-steps, steps], array.shape) * np.spacing(array.astype("f4")),
+            )
+            for name, array in arrays.items()
+        ]
+        report = ri.diff(*FORMS[form](model, arrays, nudged))
+        counts[(steps, report.verdict, *report.kinds)] += 1
+
+    run()
+    return counts
+
+
+def verdicts_on_training(examples):
+    """A round of training is no fault: the sets differ, and nothing should be named."""
+    counts = collections.Counter()
+
+    @sweep(examples)
+    @given(networks(), st.sampled_from(list(FORMS)), strategies.seeds)
+    def run(body, form, seed):
+        rng = np.random.default_rng(seed)
+        model = ri.Model([*body.layers, ri.Dense(3, "softmax")], body.input_shape, body.dtype)
+        recipe = ri.FedAvg(model, ri.SGD(float(rng.choice([0.003, 0.03]))), seed=seed)
+        backend, cohort = ri.NumpyBackend(recipe), strategies.random_cohort(recipe, [[8, 8]], rng)
+        before = backend.next(backend.initialize(), cohort).state
+        after = backend.next(before, cohort)
+        assume(not after.rejected)
+        arguments = FORMS[form](model, dict(before.weights.items()), after.state.weights.items())
+        report = ri.diff(*arguments)
+        counts[(report.verdict, *report.kinds)] += 1
+
+    run()
+    return counts
+
+
+def print_table(title, outcomes, rows):
+    print(f"\n{title}\n\n| Planted | {' | '.join(outcomes)} |\n|---|{'---|' * len(outcomes)}")
+    total = sum(rows.values(), collections.Counter())
+    for name, counts in [*((f"`{kind}`", row) for kind, row in rows.items()), ("All", total)]:
+        print(f"| {name} | {' | '.join(str(counts[each]) for each in outcomes)} |", flush=True)
+
+
 def main(examples):
     sources = {"Random models": random_models()}
     if folder := os.environ.get("REFIMPL_DATA"):
         sources["A CNN trained on real writers"] = st.just(trained_on_writers(folder))
     for title, models in sources.items():
-        print(f"\n{title}\n\n| Planted | {' | '.join(OUTCOMES)} |\n|{'---|' * 6}")
-        rows = {f"`{kind}`": tally(kind, models, examples) for kind in PLANTERS}
-        for name, counts in {**rows, "All": sum(rows.values(), collections.Counter())}.items():
-            print(f"| {name} | {' | '.join(str(counts[each]) for each in OUTCOMES)} |")
+        print_table(title, OUTCOMES, {kind: tally(kind, models, examples) for kind in PLANTERS})
+    print("\nCopies:", dict(verdicts_on_copies(5 * examples)))
+    print("A round of training apart:", dict(verdicts_on_training(5 * examples)))
 
 
 if __name__ == "__main__":

@@ -105,6 +105,13 @@ def test_tffs_two_lists_are_no_fault_until_they_are_joined(expected):
     assert "Trainable arrays come first" in cause.evidence
 
 
+@pytest.mark.parametrize("expected", [ARRAYS, NAMED])
+def test_statistics_are_named_in_tffs_two_lists(expected):
+    left = dict(plant("statistics-left-behind", MODEL, NAMED, RNG))
+    left["conv2d/bias"] = left["conv2d/bias"] + 1  # so that the zeros are nearer than it is
+    assert ri.diff(expected, model_weights(left)).kinds == ["statistics-left-behind"]
+
+
 def test_states_and_results_stand_for_their_weights():
     backend = ri.NumpyBackend(ri.FedAvg(MODEL))
     state = backend.initialize(ARRAYS)

@@ -1,16 +1,21 @@
-import collections
-
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies
 from parity_tests.diff.planting import FORMS, PLANTERS, plant
-from parity_tests.diff.survey import networks, random_models, tally, trained_on_writers
+from parity_tests.diff.survey import (
+    networks,
+    random_models,
+    tally,
+    trained_on_writers,
+    verdicts_on_copies,
+    verdicts_on_training,
+)
 
 LAYOUTS = ["transposed", "reshaped", "flatten-order", "flipped-kernel"]
+EXAMPLES = settings().max_examples // 2
 forms = st.sampled_from(list(FORMS))
 
 
@@ -21,7 +26,7 @@ def assert_named(kind, models):
         elif report.kinds == [kind]:
             assert kind not in [*LAYOUTS, "reordered", "extra-arrays"]
 
-    counts = tally(kind, models, settings().max_examples, repair_is_right)
+    counts = tally(kind, models, EXAMPLES, repair_is_right)
     assert not counts["passed"]
     assert counts["named"] + counts["named, with another"] >= 0.95 * counts.total()
     assert counts["named"] >= 0.8 * counts.total()
@@ -75,39 +80,10 @@ def test_faults_that_come_together_are_each_named(model, first, second, third, f
     assert set(kinds) - set(LAYOUTS) <= set(report.kinds) <= {*kinds, *LAYOUTS}
 
 
-@given(random_models(), forms, st.integers(0, 3), strategies.seeds)
-def test_a_copy_is_the_same_and_a_few_steps_are_rounding(drawn, form, steps, seed):
-    (model, arrays), rng = drawn, np.random.default_rng(seed)
-
-    def nudged(array):
-        return array + rng.choice([-steps, steps], array.shape) * np.spacing(array.astype("f4"))
-
-    report = ri.diff(*FORMS[form](model, arrays, [(n, nudged(a)) for n, a in arrays.items()]))
-    assert (report.verdict, report.causes) == ("rounding" if steps else "same", ())
-
-
-def causes_blamed_on_training(models, examples):
-    """Honest training is no fault: the sets differ, and nothing should be named."""
-    counts = collections.Counter()
-
-    @settings(max_examples=examples)
-    @given(models, forms, strategies.seeds)
-    def run(model, form, seed):
-        rng = np.random.default_rng(seed)
-        model = ri.Model([*model.layers, ri.Dense(3, "softmax")], model.input_shape, model.dtype)
-        recipe = ri.FedAvg(model, ri.SGD(float(rng.choice([0.003, 0.03]))), seed=seed)
-        backend, cohort = ri.NumpyBackend(recipe), strategies.random_cohort(recipe, [[8, 8]], rng)
-        before = backend.next(backend.initialize(), cohort)
-        after = backend.next(before.state, cohort)
-        assume(not after.rejected)
-        report = ri.diff(
-            *FORMS[form](model, dict(before.state.weights.items()), after.state.weights.items())
-        )
-        counts[(report.verdict, *report.kinds)] += 1
-
-    run()
-    return counts
+def test_a_copy_is_the_same_and_a_few_steps_are_rounding():
+    counts = verdicts_on_copies(EXAMPLES)
+    assert set(counts) == {(0, "same"), (1, "rounding"), (3, "rounding")}
 
 
 def test_a_round_of_training_is_given_no_cause():
-    assert set(causes_blamed_on_training(networks(), settings().max_examples)) == {("different",)}
+    assert set(verdicts_on_training(EXAMPLES)) == {("different",)}

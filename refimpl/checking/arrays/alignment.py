@@ -12,6 +12,7 @@ from refimpl.checking.arrays.names import is_fixed, pair_by_name, parse, stem
 from refimpl.errors import InputError
 from refimpl.model import Model
 
+_RUNS_WEIGHED = 64
 _ORDERS = ["given", "trainable first", "none"]
 
 
@@ -30,20 +31,32 @@ def _merged(side: Side, guide: Side) -> Side:
     for entry in side.entries:
         layer = stem(parse(entry.label)[0]) if side.order == "none" else None
         runs[layer, is_fixed(entry) if side.order == "none" else entry.trainable].append(entry)
-    merged = []
+    merged: list[Entry] = []
     for wanted in guide.entries:
-        if waiting := [run for run in runs.values() if run]:
-            merged.append(min(waiting, key=lambda run: _unlikeness(wanted, run[0])).popleft())
+        if runs:
+            fitting = (key for key in runs if runs[key][0].array.size == wanted.array.size)
+            keys = list(itertools.islice(fitting if side.order == "none" else runs, _RUNS_WEIGHED))
+            key = min(
+                keys or itertools.islice(runs, 1),
+                key=lambda key: _unlikeness(wanted, runs[key][0], merged[-1:]),
+            )
+            merged.append(runs[key].popleft())
+            if not runs[key]:
+                del runs[key]
     return Side([*merged, *itertools.chain(*runs.values())])
 
 
-def _unlikeness(wanted: Entry, offered: Entry) -> tuple[bool, bool, float]:
+def _unlikeness(wanted: Entry, offered: Entry, last: list[Entry]) -> tuple[float, ...]:
+    """Reasons against `offered` coming next, the strongest first."""
     other_list = (is_fixed(wanted) and offered.trainable) or (
         wanted.trainable and is_fixed(offered)
     )
     fits = wanted.array.size == offered.array.size
+    same_layer = offered.named and any(parse(e.label)[0] == parse(offered.label)[0] for e in last)
+    # Statistics that never moved are close to any small bias, so their values say nothing.
+    idle = is_fixed(offered) and offered.constant is not None and not is_fixed(wanted)
     gap = np.abs(wanted.sample - offered.finite[wanted.probes]).sum() if fits else 0.0
-    return bool(other_list), not fits, float(gap)
+    return bool(other_list), not fits, not same_layer, idle, float(gap)
 
 
 def by_name(expected: Side, observed: Side) -> dict[int, int] | None:

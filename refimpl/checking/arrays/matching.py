@@ -41,9 +41,9 @@ def match(expected: Entry, observed: Entry, floor: float) -> Match | None:
     if a.size != b.size or a.size in (expected.non_finite, observed.non_finite):
         return None
     for likeness, layout in likely_layouts(expected, observed):
-        if layout.moves and likeness < _LIKENESS:
-            continue
         ours, theirs = _samples(expected, layout)
+        if likeness < _LIKENESS and (layout.moves or _has_own_values(theirs, floor)):
+            continue
         values = None
         for change in changes(expected, observed, ours, theirs, floor):
             if change.holds(ours, theirs).all():
@@ -51,6 +51,11 @@ def match(expected: Entry, observed: Entry, floor: float) -> Match | None:
                 if holds_everywhere(change.holds, a.ravel(), values):
                     return Match(layout, change)
     return None
+
+
+def _has_own_values(sample: Array, floor: float) -> bool:
+    """False if a cast or rounding could have left it: mostly zeros, or next to nothing."""
+    return bool(np.count_nonzero(np.abs(sample) > 1e-3 * floor) > len(sample) / 2)
 
 
 def likely_layouts(expected: Entry, observed: Entry) -> list[tuple[float, Layout]]:

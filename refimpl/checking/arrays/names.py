@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from refimpl.checking.arrays.entries import MAX_ARRAYS, Entry
 
 Item = TypeVar("Item")
@@ -132,7 +134,5 @@ def _pair_layers(
 
 def _main_shapes(layers: Layers, entries: Sequence[Entry]) -> dict[Words, tuple[int, ...]]:
     """Each layer's largest shape, sorted, so that it is the same in any layout."""
-    return {
-        layer: tuple(sorted(max((entries[i].array.shape for i in roles.values()), key=len)))
-        for layer, roles in layers.items()
-    }
+    arrays = {layer: [entries[i].array for i in roles.values()] for layer, roles in layers.items()}
+    return {layer: tuple(sorted(max(arrays[layer], key=np.ndim).shape)) for layer in layers}

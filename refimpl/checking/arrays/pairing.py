@@ -13,6 +13,7 @@ from refimpl.checking.arrays.names import pair_by_key
 from refimpl.weights import Array
 
 _CANDIDATES = 3
+_NEAR = 0.01  # between profiles: about as far as eight bits move one
 
 
 class Pairing:
@@ -94,7 +95,8 @@ class Pairing:
                 and (fitting := np.flatnonzero(sizes == entry.array.size)).size
             ):
                 distances = np.abs(profiles[fitting] - _profile(entry)).sum(axis=1)
-                for k in fitting[np.argsort(distances, kind="stable")[:_CANDIDATES]]:
+                nearest = np.argsort(distances, kind="stable")[:_CANDIDATES]
+                for k in fitting[nearest[distances[nearest] <= max(distances.min(), _NEAR)]]:
                     if self._proved(i, int(places[k])):
                         self.partners[i], sizes[k] = int(places[k]), -1
                         break

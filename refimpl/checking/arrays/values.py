@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refimpl.checking.arrays.entries import Entry
-from refimpl.checking.tolerances import FLOAT32_STEP
+from refimpl.checking.tolerances import FLOAT32_STEP, ROUNDING_STEPS
 from refimpl.weights import Array
 
-ROUNDING_STEPS = 16
 _BLOCK = 2**16  # values at a time, so that float64 copies stay in the cache
 
 Test = Callable[[Array, Array], Array]  # (expected, observed) -> where it holds

@@ -16,6 +16,7 @@ from refimpl.losses import (
 from refimpl.weights import Array
 
 _SMALLEST_IMAGE = 8  # pixels a side
+_BACKGROUND = 0.4  # the least share of an image that its background takes
 _LARGE_PIXEL = 4.0
 _LARGE_FEATURE = 50.0
 
@@ -117,7 +118,8 @@ def badly_scaled(patient: Patient, x: Array) -> Iterator[Cause]:
         )
         fix = "Standardize each feature, with the same mean and deviation on every client."
         yield Caution("unscaled-features", evidence, fix)
-    if pixels and 0 <= low < high and (bright := np.mean(seen >= 0.95 * high)) > 0.5:
+    bright, dark = np.mean(seen >= 0.95 * high), np.mean(seen <= 0.05 * high)
+    if pixels and 0 <= low < high and bright > max(_BACKGROUND, 2 * dark):
         evidence = (
             f"{bright:.0%} of the pixels are at the brightest value, as in EMNIST, whose "
             "background is 1. Training is slower, and weights trained on MNIST will fail."

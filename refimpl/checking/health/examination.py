@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -71,10 +71,11 @@ def _clients(clients: Any) -> Iterator[tuple[Hashable, list[Batch]]]:
 
 
 def _pair(where: str, batch: Any, hint: str) -> Batch:
-    match batch:
-        case {"x": x, "y": y} | [x, y]:
-            return np.atleast_1d(as_numbers(f"{where}, x", x)), np.asarray(y)
-    raise InputError(where, "a pair (x, y)", brief(batch), hint)
+    if isinstance(batch, Mapping) and {"x", "y"} <= set(batch):
+        batch = batch["x"], batch["y"]
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise InputError(where, "a pair (x, y)", brief(batch), hint)
+    return np.atleast_1d(as_numbers(f"{where}, x", batch[0])), np.asarray(batch[1])
 
 
 class _Visit:
@@ -120,6 +121,10 @@ class _Visit:
         self.trials_left, self.trained = self.trials_left - 1, self.trained + 1
         trial = self.patient.train(filled)
         self.learning |= trial.learning
+        if trial.error:
+            fix = "Check this client's labels and shapes against the model; TFF fails the round."
+            yield Cause("forward-pass-fails", f"The model raised: {trial.error}", fix)
+            return
         if trial.breakdown:
             index = [i for i, (x, _) in enumerate(batches) if len(x)][trial.breakdown[0]]
             evidence = f"First at client {client!r}, batch {index}, in {trial.breakdown[1]}."

@@ -16,6 +16,7 @@ class Trial:
     outputs: list[Array] = field(default_factory=list)  # of each batch, before its step
     learning: set[str] = field(default_factory=set)  # arrays to which the loss gave a gradient
     breakdown: tuple[int, str] | None = None  # the first batch and place with NaN or Inf
+    error: str = ""  # what the model raised, if it did
 
     def break_down(self, batch: int, place: str) -> None:
         self.breakdown = self.breakdown or (batch, place)

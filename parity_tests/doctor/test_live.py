@@ -1,0 +1,164 @@
+"""`diff` and `doctor` on live Keras and TFF, with the stories' mistakes made for real."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+import refimpl as ri
+
+pytestmark = pytest.mark.tff
+
+
+@pytest.fixture(scope="module")
+def live():
+    stories = importlib.import_module("parity_tests.doctor.stories")
+    with stories.tb.safe_runtime():
+        yield stories
+
+
+def test_story_000_weights_set_in_model_fn_never_arrive(live):
+    pretrained = live.cnn_000()
+    pretrained.compile("sgd", "sparse_categorical_crossentropy")
+    pretrained.train_on_batch(*live.cohort()[0][0].values())
+    arrays = pretrained.get_weights()
+    model_fn = live.setting_weights(lambda: arrays)
+
+    (cause,) = live.tb.doctor(model_fn, live.cohort()).causes
+    assert cause.kind == "start-weights-lost" and "set_model_weights" in cause.fix
+    assert all(map(np.array_equal, pretrained.get_weights(), arrays))  # Keras still works
+
+    process = live.fed_avg(model_fn)
+    state = process.initialize()
+    assert ri.diff(pretrained, state).kinds == ["reinitialized"]
+    assert ri.diff(pretrained, state, ri.zoo.story000()).kinds == ["reinitialized"]
+    weights = live.tff.learning.models.ModelWeights.from_model(pretrained)
+    assert ri.diff(pretrained, process.set_model_weights(state, weights)).verdict == "same"
+    assert live.tb.doctor(pretrained, live.cohort()).verdict == "healthy"
+
+
+def test_story_000_as_first_written_crashes_in_tff(live):
+    pretrained = live.cnn_000()
+    (cause,) = live.tb.doctor(live.setting_weights(pretrained.get_weights)).causes
+    assert cause.kind == "start-weights-lost" and "inside TFF it fails" in cause.evidence
+
+
+def test_story_003_trains_nothing_and_both_faults_are_named(live):
+    process = live.fed_avg(live.Model003)
+    state = process.initialize()
+    assert ri.diff(state, process.next(state, live.cohort()).state).verdict == "same"
+
+    report = live.tb.doctor(live.Model003, live.cohort())
+    assert report.kinds == ["disconnected-variables", "zero-kernel"]
+    assert "cnn/conv2d/kernel:0 for cnn_conv2d_kernel:0" in report.causes[0].evidence
+    assert live.tb.doctor(live.Model003(repaired=True), live.cohort()).verdict == "healthy"
+
+
+def flat(live, *layers):
+    keras = live.tf.keras
+    return keras.Sequential([keras.Input((28, 28, 1)), keras.layers.Flatten(), *layers])
+
+
+def test_a_model_made_outside_model_fn_is_named(live):
+    model = flat(live, live.layers.Dense(10, "softmax"))
+    assert live.tb.doctor(lambda: live.wrapped(model)).kinds == ["model-made-outside"]
+
+
+def test_variables_that_tff_is_not_told_of_are_named(live):
+    model = live.Model003(repaired=True)
+    model.listed = model.listed[:-2]
+    (cause,) = live.tb.doctor(model).causes
+    assert (cause.kind, len(cause.where)) == ("unlisted-variables", 2)
+
+
+SPARSE, LOGITS = ri.SparseCategoricalCrossentropy(), ri.SparseCategoricalCrossentropy(True)
+ZEROS = {"kernel_initializer": "zeros"}
+
+
+@pytest.mark.parametrize(
+    ("layers", "loss", "scale", "kinds"),
+    [
+        ([ri.Dense(10, **ZEROS), ri.Softmax()], SPARSE, 1, []),
+        ([ri.Dense(10, "softmax", **ZEROS)], LOGITS, 1, ["from-logits-on-probabilities"]),
+        ([ri.Dense(10, "softmax"), ri.Softmax()], SPARSE, 1, ["softmax-twice"]),
+        ([ri.Dense(10)], SPARSE, 1, ["logits-as-probabilities"]),
+        ([ri.Dense(4, "relu", **ZEROS), ri.Dense(10)], LOGITS, 1, ["zero-kernel", "no-gradient"]),
+        ([ri.Dense(5)], LOGITS, 1, ["labels-out-of-range"]),
+        ([ri.Dense(10, "softmax")], ri.CategoricalCrossentropy(), 1, ["label-form"]),
+        ([ri.Dense(10, "softmax")], SPARSE, 255, ["unscaled-pixels", "clipped-gradient"]),
+        ([ri.Rescaling(1 / 255), ri.Dense(10, kernel_regularizer="l2")], LOGITS, 255, []),
+        ([ri.Dense(1)], ri.MeanSquaredError(), 1e18, ["non-finite", "unscaled-features"]),
+    ],
+)
+def test_both_doctors_agree(live, layers, loss, scale, kinds):
+    model = ri.Model([ri.Flatten(), *layers], (28, 28, 1))
+    clients = [[(b["x"] * scale, b["y"]) for b in client] for client in live.cohort()]
+    assert ri.doctor(ri.FedAvg(model, loss=loss), clients).kinds == kinds
+
+    sparse = isinstance(loss, ri.SparseCategoricalCrossentropy)
+    y_spec = live.SPEC["y"] if sparse else live.tf.TensorSpec([None, *model.output_shape])
+    keras_loss = getattr(live.tf.keras.losses, type(loss).__name__)(**vars(loss))
+    report = live.tb.doctor(
+        lambda: live.wrapped(live.tb.to_keras(model), keras_loss, (live.SPEC["x"], y_spec)), clients
+    )
+    assert report.kinds == kinds
+
+
+def test_a_live_model_keeps_its_weights_and_takes_datasets(live):
+    model = flat(live, live.layers.BatchNormalization(), live.layers.Dense(10, "softmax"))
+    before = model.get_weights()
+    dataset = live.tf.data.Dataset.from_tensor_slices(live.cohort()[0][0])
+    assert live.tb.doctor(model, {"a": dataset.batch(3)}).kinds == ["statistics-left-behind"]
+    assert "Batch the examples first" in str(live.tb.doctor(model, [dataset]))
+    assert all(map(np.array_equal, model.get_weights(), before))
+
+
+def test_starting_weights_are_examined_and_not_kept(live):
+    model, sure = (flat(live, live.layers.Dense(10, "softmax")) for _ in range(2))
+    sure.layers[-1].bias.assign(40 * np.eye(10)[0])
+    assert live.tb.doctor(model, live.cohort(), sure).kinds == ["clipped-gradient", "no-gradient"]
+    assert not model.get_weights()[-1].any()
+    with pytest.raises(ri.InputError, match="the shapes"):
+        live.tb.doctor(model, weights=flat(live, live.layers.Dense(9)))
+
+
+def test_a_model_that_predicts_class_numbers_is_examined_without_its_loss(live):
+    class Numbering(live.Model003):
+        def forward_pass(self, batch, training=True):
+            output = super().forward_pass(batch, training)
+            return output._replace(predictions=live.tf.argmax(output.predictions, 1))
+
+    good, bad = live.cohort()
+    bad[0]["y"][3] = 12
+    report = live.tb.doctor(Numbering(repaired=True), [good, bad])
+    (cause,) = report.causes
+    assert (cause.kind, cause.where) == ("forward-pass-fails", ("client 1",))
+    assert "label value of 12" in cause.evidence and "not recognized" in str(report)
+
+
+def test_other_keras_models(live):
+    keras, tokens = live.tf.keras, np.arange(12).reshape(4, 3)
+    text = [keras.Input(3), keras.layers.Embedding(9, 2), keras.layers.Flatten()]
+    model = keras.Sequential([*text, keras.layers.Dense(1, "sigmoid")])
+    model.compile(loss="binary_crossentropy")
+    assert live.tb.doctor(model, [[(tokens, np.arange(4) % 2)]]).kinds == ["tokens-out-of-range"]
+    assert live.tb.doctor(model, loss=SPARSE).kinds == ["one-output-softmax"]
+    assert "labels are not checked" in str(live.tb.doctor(model, loss="hinge"))
+    with pytest.raises(ri.InputError, match="TFF's optimizers"):
+        live.tb.doctor(model, client_optimizer=keras.optimizers.SGD())
+    with pytest.raises(ri.InputError, match=r"refimpl\.doctor"):
+        live.tb.doctor(ri.zoo.mlp())
+
+
+def test_diff_reads_keras_and_tff_and_names_stock_tffs_statistics(live):
+    layers = [ri.Conv2D(2, 5, 4), ri.BatchNormalization(), ri.Flatten(), ri.Dense(10, "softmax")]
+    model = ri.Model(layers, (28, 28, 1))
+    with pytest.warns(UserWarning, match="Batch Normalization"):
+        process = live.fed_avg(lambda: live.wrapped(live.tb.to_keras(model)))
+    start, backend = process.initialize(), ri.NumpyBackend(ri.FedAvg(model, ri.SGD(0.02)))
+    assert ri.diff(live.tb.to_keras(model), start).verdict == "same"
+
+    ours = backend.next(backend.initialize(), live.cohort()).state
+    report = ri.diff(ours, process.next(start, live.cohort()).state)
+    assert report.kinds == ["statistics-left-behind"]
+    assert [tensor.verdict for tensor in report.tensors].count("different") == 2
