@@ -31,7 +31,10 @@ def test_a_rate_off_by_a_thousandth_is_caught(side, optimizer):
     recipe = ri.FedAvg(CNN, **{"client_optimizer": ri.SGD(0.05), side: optimizer})
     faster = dataclasses.replace(optimizer, learning_rate=optimizer.learning_rate * 1.001)
     observed = after(dataclasses.replace(recipe, **{side: faster}), state := start(recipe))
-    assert judge_round(recipe, state, COHORT, observed).verdict == "mismatch"
+    trace = ri.Trace(state, recipe)
+    trace.add(COHORT, observed)
+    report = ri.check(trace)
+    assert (report.verdict, report.kinds) == ("mismatch", ["update-scaled"])
     assert judge_round(recipe, state, COHORT, after(recipe, state)).verdict == "match"
 
 

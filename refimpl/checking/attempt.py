@@ -111,7 +111,7 @@ class Attempt:
     def _mean(self, uploads: Iterable[Upload]) -> Array:
         mean = WeightedMean(self.variant.broadcast.weights[self.variant.broadcast.moving])
         for upload in uploads:
-            mean.add(upload.delta, upload.weight)
+            mean.add(upload.delta, self.variant.share_of(upload))
         return mean.result()
 
 
@@ -125,7 +125,7 @@ def attempt(variant: Variant, target: Target, uploads: Sequence[Upload] | None =
     def measured(stream: Iterable[Upload]) -> Iterator[Upload]:
         nonlocal squares, total
         for upload in stream:
-            weight = variant.shares[upload.client] if variant.shares else upload.weight
+            weight = variant.share_of(upload)
             peaks = np.maximum.reduceat(np.abs(upload.delta), sorted(starts)).astype(np.float64)
             squares, total = squares + (weight * peaks) ** 2, total + weight
             yield upload

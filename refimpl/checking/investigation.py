@@ -17,7 +17,7 @@ from refimpl.checking.rounding import settle
 from refimpl.checking.run import Run
 from refimpl.layers import Dropout
 
-_FRUITLESS_SEARCHES = 2  # a search costs some tens of rounds
+_FRUITLESS_SEARCHES = 2  # in a row; a search costs some tens of rounds
 _FAR = 1000  # allowances: beyond this, an explanation that fits needs no search for ties first
 
 MASKS = (
@@ -64,6 +64,8 @@ class Investigation:
     def examine(self, index: int) -> Outcome:
         """Rounds must come in order."""
         outcome = self._outcome(index)
+        if outcome.replay.fits:
+            self.searches_left = _FRUITLESS_SEARCHES
         last = outcome.explained or outcome.replay
         self.carried = _carry(outcome.replay, last)
         if self.run.remembers:

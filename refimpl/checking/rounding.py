@@ -34,7 +34,11 @@ def settle(first: Attempt) -> tuple[Attempt, str | None]:
         remedy()
     if search.best.fits:
         return search.best, SWAMPED if search.swamped() else None
-    return search.best, TIES if search.may_be_ties() else None
+    if search.may_be_ties():
+        return search.best, TIES
+    # In a large gap some flips help by chance, and would only be in the way of finding its cause.
+    by_chance = search.share_left() > 0.5
+    return replace(search.first, noise=search.best.noise) if by_chance else search.best, None
 
 
 class _Search:
@@ -119,11 +123,12 @@ class _Search:
         reach = tolerances.FLIP_MULTIPLE * self.largest_flip * np.linalg.norm(best.update)
         if best.distance() > reach or self._along_the_update():
             return False
-        share_left = (best.distance() / best.distance(self.first.result)) ** 2
-        narrowed = (
-            any(map(self._is_close, best.flips)) and share_left <= 1 - tolerances.FLIPS_EXPLAIN
-        )
-        return narrowed or self._shaped_like_a_flip()
+        narrowed = self.share_left() <= 1 - tolerances.FLIPS_EXPLAIN
+        return (narrowed and any(map(self._is_close, best.flips))) or self._shaped_like_a_flip()
+
+    def share_left(self) -> float:
+        """Of the gap's square, after the flips."""
+        return (self.best.distance() / self.best.distance(self.first.result)) ** 2
 
     def _is_close(self, tie: Tie) -> bool:
         return tie.margin <= tolerances.TIE_STEPS * self.step

@@ -58,6 +58,9 @@ FLIPS_EXPLAIN = 0.1
 FLIP_MULTIPLE = 4.0
 ALONG_THE_UPDATE = 0.5
 
+# Of a gap: what a named cause may leave, where ties or clients' old optimizer states blur it.
+LEFT_OVER = 0.05
+
 # With Dropout masks unknown, a gap is a mismatch beyond this multiple of what other masks cause.
 MASK_MULTIPLE = 4.0
 

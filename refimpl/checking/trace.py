@@ -11,11 +11,12 @@ import numpy as np
 
 from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
 from refimpl.batch_checks import clients_of
-from refimpl.errors import InputError, brief, check_count
+from refimpl.errors import InputError, brief, check_count, check_number
 from refimpl.recipes import Recipe, check_recipe
 from refimpl.weight_checks import as_numbers
 from refimpl.weights import Array, Weights
 
+_MAX_FIRST_ROUND = 10**7  # some schedules are worked out step by step
 TRAINABLE, NON_TRAINABLE = "trainable/", "non_trainable/"  # how TFF's two lists are named here
 
 
@@ -47,6 +48,7 @@ class Trace:
         if first_round is None:
             first_round = initial_weights.round if isinstance(initial_weights, State) else 0
         self.first_round = check_count("first_round", first_round, 0)
+        check_number("first_round", first_round, high=_MAX_FIRST_ROUND)
         self.rounds: list[RecordedRound] = []
         self._clients: dict[bytes, list[Batch]] = {}  # data that comes back is held once
 
@@ -67,7 +69,7 @@ class Trace:
         """
         where = f"round {self.first_round + len(self)}"
         weights = copy_weights(f"{where}, weights", weights_after)
-        _check_alike(f"{where}, weights", weights, self.initial_weights)
+        weights = _like_initial(f"{where}, weights", weights, self.initial_weights)
         clients = {
             client: self._held(list(_copy_batches(f"{where}, client {client!r}", batches)))
             for client, batches in clients_of(cohort)
@@ -134,14 +136,18 @@ def _copy(where: str, value: Any) -> Array:
     return np.array(as_numbers(where, value), order="C")
 
 
-def _check_alike(where: str, weights: Weights, initial: Weights) -> None:
+def _like_initial(where: str, weights: Weights, initial: Weights) -> Weights:
     hint = "Give every round's weights in the form of the initial ones; refimpl.diff compares them."
     if len(weights) != len(initial):
         raise InputError(where, f"{len(initial)} arrays", str(len(weights)), hint)
-    by_name = sorted(weights.names) == sorted(initial.names)
-    for index, (name, array) in enumerate(weights.items()):
-        if array.shape != (shape := initial[name if by_name else index].shape):
-            raise InputError(f"{where}, array {name}", f"shape {shape}", str(array.shape), hint)
+    if sorted(weights.names) == sorted(initial.names):
+        weights = Weights((name, weights[name]) for name in initial.names)
+    for (name, array), first in zip(weights.items(), initial, strict=True):
+        if array.shape != first.shape:
+            raise InputError(
+                f"{where}, array {name}", f"shape {first.shape}", str(array.shape), hint
+            )
+    return weights
 
 
 def _copy_batches(where: str, batches: Any) -> Iterator[Batch]:

@@ -78,9 +78,15 @@ class Variant:
     def upload(self, client: Hashable, watch: Watch | None = None) -> Upload:
         return self._train(client, watch, self.broadcast.weights, (self.kept or {}).get(client))
 
+    def share_of(self, upload: Upload) -> float:
+        """The client's weight in the mean."""
+        if self.shares is not None:
+            return self.shares[upload.client] * (not upload.dropped)
+        return 1.0 if self.recipe.weighting == "unweighted" else upload.weight
+
     def finish(self, uploads: Iterable[Upload]) -> RoundResult:
         if self.shares is not None:
-            uploads = (replace(u, weight=self.shares[u.client] * (not u.dropped)) for u in uploads)
+            uploads = (replace(u, weight=self.share_of(u)) for u in uploads)
         if self.delta_scale != 1:
             uploads = (replace(u, delta=self.delta_scale * u.delta) for u in uploads)
         result = run_server(self.broadcast, self.state, uploads)

@@ -113,7 +113,8 @@ def _clipping_unexpected(each: bool, base: Attempt, run: Run) -> Guess | None:
     norms = [0.0]
 
     def measure(network: Network, start: Array) -> None:
-        parts = network.gradients if each else [network.g[: network.layout.trainable]]
+        tensors = [network.gradients[p.name] for p in network.layout.model.with_role("trainable")]
+        parts = tensors if each else [network.g[: network.layout.trainable]]
         norms.append(max(float(np.linalg.norm(part)) for part in parts))
 
     def residual(limit: float) -> Array:
@@ -124,7 +125,7 @@ def _clipping_unexpected(each: bool, base: Attempt, run: Run) -> Guess | None:
     if not 0 < (largest := float(np.nanmax(norms))) < np.inf:
         return None
     # Above the largest norm a limit does nothing, and a fit would have no slope to follow.
-    limit = fit_number(residual, [largest * share for share in (0.97, 0.8, 0.5, 0.15)])
+    limit = fit_number(residual, [largest * share for share in (0.97, 0.8, 0.55, 0.35, 0.2, 0.1)])
     return _clipped(base.variant, limit, each) if limit else None
 
 

@@ -91,7 +91,7 @@ def started_elsewhere(root: Attempt, next_round_matches: bool) -> Cause | None:
     if leap < 0.3 * np.linalg.norm(root.in_allowances(before, before.map(np.zeros_like))):
         return None
     fixed = [p.name for p in model.parameters if getattr(p.initializer, "seed", 0) is not None]
-    for held in [fresh.names, fixed] + [[]] * next_round_matches:
+    for held in (fresh.names, fixed, []):
         if not held and not next_round_matches:
             continue
         start = Weights((name, (fresh if name in held else observed)[name]) for name in fresh.names)
@@ -104,13 +104,15 @@ def started_elsewhere(root: Attempt, next_round_matches: bool) -> Cause | None:
 
 def _leads_there(root: Attempt, start: Weights, held: list[str]) -> bool:
     """Runs the round backwards, by correcting the free tensors of `start` for each miss."""
-    variant, observed = root.variant, root.target.observed
+    variant, observed, whole = root.variant, root.target.observed, _squared(root, start.names)
     for _ in range(1 if len(held) == len(start) else _INVERSIONS):
         replay = attempt(replace(variant, state=replace(variant.state, weights=start)), root.target)
         largest = max(gap.update for gap in replay.gaps)
         if all(gap.ok or gap.gap < tolerances.INVERTED * largest for gap in replay.gaps):
             return True
-        if not held and root.distance(replay.result) < tolerances.INVERTED**2 * root.distance():
+        # Adam's step is all but a sign, which cannot be run backwards; then the leap must do.
+        leap, left = (_squared(it, held or start.names) for it in (root, replay))
+        if left < tolerances.INVERTED**2 * leap and _squared(replay, start.names) < whole / 25:
             return True
         end = replay.result.state.weights
         start = Weights(
@@ -118,3 +120,8 @@ def _leads_there(root: Attempt, start: Weights, held: list[str]) -> bool:
             for name, w in start.items()
         )
     return False
+
+
+def _squared(replay: Attempt, names: list[str]) -> float:
+    ours, theirs = replay.result.state.weights, replay.target.observed
+    return sum(float(np.sum((ours[name] - theirs[name]) ** 2)) for name in names)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from refimpl.checking import tolerances
 from refimpl.checking.attempt import Attempt, attempt
 from refimpl.checking.causes import clients, rates, server
 from refimpl.checking.causes.fitting import Suspect
@@ -108,8 +109,10 @@ def _settled(root: Attempt, candidate: Explanation, run: Run) -> Explanation | N
             refitted = attempt(guess.variant, replay.target, replay.uploads)
             replay, doubt = settle(replace(refitted, flips=replay.flips))
     removed = replay.fits and not doubt
-    down_to_ties = doubt == TIES and root.distance(replay.result) < root.distance() / 10
-    return replace(candidate, replay=replay) if removed or down_to_ties else None
+    # Ties, and optimizer states that are rebuilt from earlier rounds, can leave a little over.
+    inexact = doubt == TIES or replay.variant.kept is not None
+    nearly = inexact and root.distance(replay.result) < tolerances.LEFT_OVER * root.distance()
+    return replace(candidate, replay=replay) if removed or nearly else None
 
 
 def _equals(rival: Explanation, candidate: Explanation, best: Explanation) -> bool:

@@ -14,9 +14,7 @@ _FEW_CLIENTS = 16  # up to so many, each is simply tried in turn
 
 
 def weights_in_mean(replay: Attempt) -> dict[Hashable, float]:
-    counts_all = replay.variant.recipe.weighting == "unweighted"
-    own = {upload.client: 1.0 if counts_all else upload.weight for upload in replay.uploads}
-    return dict(replay.variant.shares or own)
+    return {upload.client: replay.variant.share_of(upload) for upload in replay.uploads}
 
 
 def _reweighted(base: Attempt, shares: dict[Hashable, float]) -> Variant:
