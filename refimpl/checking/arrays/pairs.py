@@ -57,14 +57,15 @@ def _drop_coincidences(pairs: list[Pair]) -> None:
     """A match that almost any pair would pass stands only if the other arrays bear it out."""
     matches = [pair.match for pair in pairs if pair.match]
     proved = [found.change for found in matches if found.change.telling]
+    scalings = [found.change for found in matches if "scaled" in found.change.effects]
     cast = _is_cast(pairs) and any(pair.observed.constant is None for pair in pairs)
     for pair in pairs:
         if not pair.match or (change := pair.match.change).telling:
             continue
         if "scaled" in change.effects:
-            shared = any(math.isclose(change.factor, c.factor, rel_tol=1e-4) for c in proved)
-            alone = len(matches) == len(pairs) and pair.expected.array.size > 1
-            stands = shared or alone
+            alike = [c for c in scalings if math.isclose(c.factor, change.factor, rel_tol=1e-4)]
+            only_fault = len(matches) == len(pairs) and pair.expected.array.size * len(alike) > 1
+            stands = only_fault or any(other.telling for other in alike)
         else:
             stands = cast or any(change.effects == other.effects for other in proved)
         if not stands:
@@ -109,7 +110,7 @@ def _mark_fresh(pairs: list[Pair]) -> None:
             fresh += [pair, bias] if bias and drawn else [pair]
     arrived = any(pair.match and not _would_match_anyway(pair) for pair in pairs)
     unexplained = sum(pair.expected.array.size for pair in set(pairs) - set(fresh) if pair.open)
-    if arrived or sum(pair.expected.array.size for pair in fresh) > unexplained:
+    if sum(pair.expected.array.size for pair in fresh) > unexplained:
         for pair in fresh:
             pair.effects["partial-load" if arrived else "reinitialized"] = ""
 

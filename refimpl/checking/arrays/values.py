@@ -9,6 +9,8 @@ from refimpl.checking.arrays.entries import Entry
 from refimpl.checking.tolerances import FLOAT32_STEP, ROUNDING_STEPS
 from refimpl.weights import Array
 
+_MANY = 6  # different values: fewer can be in proportion by accident
+_PLAIN_FACTOR = 1e-4  # from 1, and so well beyond rounding
 _BLOCK = 2**16  # values at a time, so that float64 copies stay in the cache
 
 Test = Callable[[Array, Array], Array]  # (expected, observed) -> where it holds
@@ -49,6 +51,11 @@ def changes(expected: Entry, observed: Entry, a: Array, b: Array, floor: float) 
     if expected.array.dtype.kind != "f":
         return
 
+    scalings = list(_scalings(a, b))
+    # A bias that is all noise stays within rounding at any scale, but a multiple is structure.
+    yield from (
+        each for each in scalings[:1] if each.telling and abs(each.factor - 1) > _PLAIN_FACTOR
+    )
     yield Change(_near(1.0, ROUNDING_STEPS * FLOAT32_STEP, floor))
     integers = observed.array.dtype.kind != "f"
     for name, test in _NARROW.items():
@@ -56,7 +63,7 @@ def changes(expected: Entry, observed: Entry, a: Array, b: Array, floor: float) 
     telling = integers or bool(np.abs(b).max(initial=0) > 1)
     yield Change(is_whole, {"precision-loss": "an integer type"}, telling=telling)
     yield from _quantized(expected, integers)
-    yield from _scalings(a, b)
+    yield from scalings
 
 
 def _near(factor: float, share: float, floor: float) -> Test:
@@ -68,11 +75,11 @@ def _scalings(a: Array, b: Array) -> Iterator[Change]:
     if not (length := float(a @ a)) or not (factor := float(a @ b) / length):
         return
     sizes = np.abs(a[a != 0])
-    telling, floor = bool(np.ptp(sizes) > 1e-3 * sizes.max()), float(np.quantile(sizes, 0.9))
+    telling, floor = len(np.unique(sizes)) >= _MANY, float(np.quantile(sizes, 0.9))
     test = _near(factor, ROUNDING_STEPS * FLOAT32_STEP, floor)
     yield Change(test, {"scaled": f"{factor:.6g}"}, factor, telling)
     for name, step in [("bfloat16", 2.0**-7), ("float16", 2.0**-10)]:
-        if len(np.unique(b)) >= 8 and _NARROW[name](b, b).all():
+        if telling and _NARROW[name](b, b).all():
             effects = {"scaled": f"{factor:.3g}", "precision-loss": name}
             yield Change(_near(factor, step, floor), effects, factor)
 

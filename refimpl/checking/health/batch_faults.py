@@ -122,7 +122,7 @@ def badly_scaled(patient: Patient, x: Array) -> Iterator[Cause]:
     if pixels and 0 <= low < high and bright > max(_BACKGROUND, 2 * dark):
         evidence = (
             f"{bright:.0%} of the pixels are at the brightest value, as in EMNIST, whose "
-            "background is 1. Training is slower, and weights trained on MNIST will fail."
+            "background is 1. Training can be slower, and weights trained on MNIST will fail."
         )
         yield Caution("inverted-pixels", evidence, "Use 1 - x, once x is between 0 and 1.")
 
