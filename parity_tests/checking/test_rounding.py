@@ -114,3 +114,16 @@ def test_a_tie_that_explains_nothing_excuses_nothing():
     observed = after(recipe, state, ours)
     observed[0][1, 1] += 1e-4
     assert judge_round(recipe, state, ours, observed).verdict == "mismatch"
+
+
+def test_a_chaotic_round_proves_nothing_either_way():
+    layers = [ri.Flatten(), ri.Dense(16, "tanh"), ri.Dense(16, "tanh"), ri.Dense(10)]
+    logits = ri.SparseCategoricalCrossentropy(from_logits=True)
+    recipe = ri.FedAvg(ri.Model(layers, (8, 8, 1)), ri.SGD(2.0), loss=logits)
+    cohort = digits_cohort((400,), batch_size=4)
+    backwards = [[(x[::-1], y[::-1]) for x, y in client] for client in cohort]
+    trace = ri.Trace(state := start(recipe), recipe)
+    trace.add(cohort, after(recipe, state, backwards))
+    report = ri.check(trace)
+    assert (report.verdict, report.kinds) == ("inconclusive", [])
+    assert "so sensitive" in report.rounds[0].reason

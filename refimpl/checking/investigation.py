@@ -92,8 +92,9 @@ class Investigation:
             if not lenient.fits and (explained := self._as_before(lenient)):
                 return Outcome(plain, explained=explained)
         replay, doubt = settle(self._by_convention(plain))
-        if replay.fits:
-            return Outcome(replay, doubt)
+        if replay.fits and not doubt:
+            return Outcome(replay)
+        replay = plain if replay.fits else replay  # swamped: that allowance would let anything pass
         if (lenient := _lenient(replay)).fits:
             self.notes.append(_FLOAT32_SIZED)
         elif explained := self._as_before(lenient) or self._afresh(lenient):

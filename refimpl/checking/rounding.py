@@ -10,7 +10,7 @@ from refimpl.checking.attempt import Attempt
 from refimpl.checking.comparison import is_adaptive, worst_of
 from refimpl.checking.ties import Tie, Watcher
 
-_PATIENCE = 24  # flips in a row that may fail to help, and as many more as there are clients
+_PATIENCE = 40  # flips in a row that may fail to help, and as many more as there are clients
 _MANY = 50  # values; among fewer, any gap can lie along the update by chance
 _HOPELESS = 100  # a gap this many times its allowance after a first shake needs no second
 
@@ -67,7 +67,7 @@ class _Search:
             length = float(np.linalg.norm(best.update)) or 1.0
             untried = [tie for tie in self._ranked() if _place(tie) not in tried]
             for count, tie in enumerate(untried[: _PATIENCE + len(self.ties)]):
-                if count >= 6 and distance > max(0.2, 20 * self.largest_flip) * length:
+                if count >= 8 and distance > max(0.2, 20 * self.largest_flip) * length:
                     return
                 tried.add(_place(tie))
                 turned, found = self._turn(tie)
@@ -101,7 +101,7 @@ class _Search:
         return turned, watcher.found
 
     def _ranked(self) -> list[Tie]:
-        """First those that are close, carry much gradient, and whose channel holds the gap."""
+        """By turns: one that carries much gradient in a channel that holds the gap, and the closest."""
         residual = self.best.variant.broadcast.layout.unpack(np.abs(self.best.residual()))
         channels = {name: r.reshape(-1, r.shape[-1]).max(axis=0) for name, r in residual.items()}
         # A flip higher up spreads over all channels, which says nothing about any one of them.
@@ -116,7 +116,13 @@ class _Search:
             )
 
         ties = [tie for client in self.best.variant.cohort for tie in self.ties[client]]
-        return sorted(ties, key=promise, reverse=True)
+        # A flip too small to show in its own channel can set off a large one in a later batch.
+        pairs = zip(
+            sorted(ties, key=promise, reverse=True),
+            sorted(ties, key=lambda tie: tie.margin),
+            strict=True,
+        )
+        return list(dict.fromkeys(tie for pair in pairs for tie in pair))
 
     def may_be_ties(self) -> bool:
         best = self.best
@@ -140,11 +146,12 @@ class _Search:
         last = recipe.model.with_role("trainable")[-1].name.rpartition("/")[0]
         if any(not gap.ok for gap in best.gaps if gap.name.rpartition("/")[0] == last):
             return False
-        close = [tie for ties in self.ties.values() for tie in ties if self._is_close(tie)]
+        ties = [tie for each in self.ties.values() for tie in each]
+        able = {tie.client for tie in ties if self._is_close(tie)}  # to set off any of their others
         own = (
             residual[tie.source][..., tie.channel % residual[tie.source].shape[-1]]
-            for tie in close
-            if tie.source
+            for tie in ties
+            if tie.source and tie.client in able
         )
         largest = max(gaps.max() for gaps in residual)
         return any(np.count_nonzero(gaps > largest / 4) > 2 for gaps in own)
