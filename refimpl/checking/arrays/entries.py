@@ -58,6 +58,12 @@ class Entry:
         return low if low == high and not self.non_finite else None
 
     @cached_property
+    def profile(self) -> Array:
+        """Three numbers that no layout or scale changes, and that rounding changes little."""
+        means = [flat.mean(dtype=np.float64) for flat in (self.finite, np.abs(self.finite))]
+        return np.abs([sum(self.extremes), *means]) / (self.peak or 1.0)
+
+    @cached_property
     def probes(self) -> Array:
         """Flat positions that stand for the array. The extremes speak for one that is sparse."""
         if (size := self.array.size) <= _SAMPLE:

@@ -10,7 +10,7 @@ from refimpl.checking.arrays import alignment
 from refimpl.checking.arrays.entries import Entry, Side
 from refimpl.checking.arrays.matching import Match, match, rounding_floors
 from refimpl.checking.arrays.names import pair_by_key
-from refimpl.weights import Array
+from refimpl.checking.arrays.values import Change
 
 _CANDIDATES = 3
 _NEAR = 0.01  # between profiles: about as far as eight bits move one
@@ -30,8 +30,8 @@ class Pairing:
 
         self._add({i: j for i, j in self.claims.items() if self._equal(i, j)})
         self._pair_twins()
-        self._add({i: j for i, j in self.claims.items() if self._proved(i, j)})
-        self._search_by_values()
+        self._search(self._proved)
+        self._pair_small_multiples()
         self._pair_constants()
         if not self.by_name:
             self._pair_by_shape()
@@ -82,22 +82,40 @@ class Pairing:
             i: j for i, j in pairs.items() if i not in self.partners and j not in taken
         }
 
-    def _search_by_values(self) -> None:
-        """Each array is tried only against the few whose profile is nearest, not against all."""
+    def _scaling(self, i: int, j: int) -> Change | None:
+        found = self.match(i, j)
+        scaled = found and "scaled" in found.effects and self.expected[i].constant is None
+        return found.change if found and scaled else None
+
+    def _pair_small_multiples(self) -> None:
+        """A few values can be in proportion by accident: all must pair, or the factor recur."""
+        sure = dict(self.partners)
+        factors = [change.factor for pair in sure.items() if (change := self._scaling(*pair))]
+        self._search(lambda i, j: self._scaling(i, j) is not None)
+        if all(self.free()):
+            self.partners = sure | {
+                i: j
+                for i, j in self.partners.items()
+                if (change := self._scaling(i, j)) and any(map(change.scales_by, factors))
+            }
+
+    def _search(self, accept: Callable[[int, int], bool]) -> None:
+        """Each array is tried against its claim, and then the few whose profile is nearest."""
+        self._add({i: j for i, j in self.claims.items() if i not in self.partners and accept(i, j)})
         ours, theirs = self.free()
         places = np.array([j for j in theirs if self.observed[j].constant is None], int)
         sizes = np.array([self.observed[j].array.size for j in places], int)
-        profiles = np.array([_profile(self.observed[j]) for j in places]).reshape(-1, 3)
+        profiles = np.array([self.observed[j].profile for j in places]).reshape(-1, 3)
         for i in ours:
             entry = self.expected[i]
             if (
                 entry.constant is None
                 and (fitting := np.flatnonzero(sizes == entry.array.size)).size
             ):
-                distances = np.abs(profiles[fitting] - _profile(entry)).sum(axis=1)
+                distances = np.abs(profiles[fitting] - entry.profile).sum(axis=1)
                 nearest = np.argsort(distances, kind="stable")[:_CANDIDATES]
                 for k in fitting[nearest[distances[nearest] <= max(distances.min(), _NEAR)]]:
-                    if self._proved(i, int(places[k])):
+                    if accept(i, int(places[k])):
                         self.partners[i], sizes[k] = int(places[k]), -1
                         break
 
@@ -135,10 +153,3 @@ class Pairing:
 
 def _sizes(entry: Entry) -> Any:
     return tuple(sorted(entry.array.shape))
-
-
-def _profile(entry: Entry) -> Array:
-    """Three numbers that no layout or scale changes, and that rounding changes little."""
-    flat, peak = entry.finite, entry.peak or 1.0
-    means = [flat.mean(dtype=np.float64), np.abs(flat).mean(dtype=np.float64)]
-    return np.abs([sum(entry.extremes), *means]) / peak

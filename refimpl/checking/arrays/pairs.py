@@ -1,6 +1,5 @@
 """What happened to each pair of arrays, judged in the light of all the others."""
 
-import math
 from dataclasses import dataclass, field
 
 from refimpl.checking.arrays import freshness
@@ -63,7 +62,7 @@ def _drop_coincidences(pairs: list[Pair]) -> None:
         if not pair.match or (change := pair.match.change).telling:
             continue
         if "scaled" in change.effects:
-            alike = [c for c in scalings if math.isclose(c.factor, change.factor, rel_tol=1e-4)]
+            alike = [other for other in scalings if other.scales_by(change.factor)]
             only_fault = len(matches) == len(pairs) and pair.expected.array.size * len(alike) > 1
             stands = only_fault or any(other.telling for other in alike)
         else:

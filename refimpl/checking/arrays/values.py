@@ -1,5 +1,6 @@
 """The ways in which an array's values change in place, each with the test that proves it."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from refimpl.checking.tolerances import FLOAT32_STEP, ROUNDING_STEPS
 from refimpl.weights import Array
 
 _MANY = 6  # different values: fewer can be in proportion by accident
-_PLAIN_FACTOR = 1e-4  # from 1, and so well beyond rounding
+_PLAIN_FACTOR = 1e-4  # factors this far apart differ by much more than rounding
 _BLOCK = 2**16  # values at a time, so that float64 copies stay in the cache
 
 Test = Callable[[Array, Array], Array]  # (expected, observed) -> where it holds
@@ -24,6 +25,9 @@ class Change:
     effects: dict[str, str] = field(default_factory=dict)  # kind -> what happened
     factor: float = 1.0
     telling: bool = True
+
+    def scales_by(self, factor: float) -> bool:
+        return math.isclose(self.factor, factor, rel_tol=_PLAIN_FACTOR)
 
 
 EXACT = Change(np.equal)
