@@ -127,3 +127,17 @@ def test_a_chaotic_round_proves_nothing_either_way():
     report = ri.check(trace)
     assert (report.verdict, report.kinds) == ("inconclusive", [])
     assert "so sensitive" in report.rounds[0].reason
+
+
+def test_noise_in_float64_is_not_taken_for_rounded_hyperparameters():
+    layers = [ri.Flatten(), ri.Dense(8), ri.BatchNormalization(), ri.Dense(10, "softmax")]
+    recipe = ri.FedAvg(ri.Model(layers, (8, 8, 1), "float64"), ri.Adam(0.005), ri.Adam(0.005))
+    backend, backwards = (
+        ri.NumpyBackend(recipe),
+        [[(x[::-1], y[::-1]) for x, y in c] for c in COHORT],
+    )
+    trace = ri.Trace(state := backend.initialize(), recipe)
+    for _ in range(3):
+        trace.add(COHORT, state := backend.next(state, backwards).state)
+    report = ri.check(trace)
+    assert report.ok and not report.notes

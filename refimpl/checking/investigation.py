@@ -91,7 +91,9 @@ class Investigation:
             lenient = _lenient(plain)
             if not lenient.fits and (explained := self._as_before(lenient)):
                 return Outcome(plain, explained=explained)
-        replay, doubt = settle(self._by_convention(plain))
+        replay, doubt = settle(plain)
+        if not replay.fits and (usual := self._by_convention(replay)):
+            return Outcome(usual)
         if replay.fits and not doubt:
             return Outcome(replay)
         replay = plain if replay.fits else replay  # swamped: that allowance would let anything pass
@@ -102,18 +104,24 @@ class Investigation:
         doubt = doubt or (MASKS if _may_be_masks(replay) else None)
         return Outcome(replay, doubt or (INHERITED if self.state_in_doubt else None))
 
-    def _by_convention(self, plain: Attempt) -> Attempt:
-        """The replay under the convention that comes closest, if one helps."""
-        best, moved = plain, max(gap.update for gap in plain.gaps)
-        if plain.fits or max(gap.gap for gap in plain.gaps) > moved / 2:
-            return plain
+    def _by_convention(self, root: Attempt) -> Attempt | None:
+        """The replay under a convention that removes the gap, which later rounds then try first."""
+        if max(gap.gap for gap in root.gaps) > max(gap.update for gap in root.gaps) / 2:
+            return None
+        best, chosen = root, None
         for convention in self.conventions:
-            replay = attempt(convention[1](plain.variant), plain.target)
-            if replay.fits or plain.distance(replay.result) < plain.distance(best.result) / 2:
-                best, self.convention = replay, convention
+            replay = attempt(convention[1](root.variant), root.target)
+            if replay.fits or root.distance(replay.result) < 0.9 * root.distance(best.result):
+                best, chosen = replay, convention
             if replay.fits:
-                self.notes.append(convention[0])
                 break
+        if not chosen:
+            return None
+        best, doubt = settle(best)
+        if doubt or not best.fits:
+            return None
+        self.convention = chosen
+        self.notes.append(chosen[0])
         return best
 
     def _as_before(self, root: Attempt) -> Attempt | None:

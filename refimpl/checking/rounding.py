@@ -101,7 +101,7 @@ class _Search:
         return turned, watcher.found
 
     def _ranked(self) -> list[Tie]:
-        """By turns: one that carries much gradient in a channel that holds the gap, and the closest."""
+        """By turns: one with much gradient in a channel that holds the gap, and the closest."""
         residual = self.best.variant.broadcast.layout.unpack(np.abs(self.best.residual()))
         channels = {name: r.reshape(-1, r.shape[-1]).max(axis=0) for name, r in residual.items()}
         # A flip higher up spreads over all channels, which says nothing about any one of them.
