@@ -1,12 +1,11 @@
 """What the story examples share: their flags, and clients with 28 × 28 images of digits."""
 
 import argparse
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 import refimpl as ri
-from refimpl.data.federation import hold_out
+from refimpl.cli.data_options import DataOptions
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def setup(about: str | None, shape: tuple[int, ...], rounds: int, clients: int =
     return Setup(backend, {c: shaped(train[c]) for c in chosen}, shaped(pooled), flags.rounds)
 
 
-def _writers(source: str) -> list[dict[str, ri.Examples]]:
+def _writers(source: str) -> list[Mapping[str, ri.Examples]]:
     """The digits among EMNIST's 62 classes, with ink as 1: EMNIST has paper as 1."""
     splits = (ri.load_clients(source, split=split) for split in ("train", "test"))
     return [
@@ -51,8 +50,6 @@ def _writers(source: str) -> list[dict[str, ri.Examples]]:
     ]
 
 
-def _bundled() -> list[dict[str, ri.Examples]]:
-    digits = ri.load_digits()
-    large = np.pad(digits.x.repeat(3, 1).repeat(3, 2), [(0, 0), (2, 2), (2, 2), (0, 0)])
-    clients = ri.partition.uneven(ri.Examples(large, digits.y), 12)
-    return [dict(part) for part in hold_out(clients, 0.2, seed=0)]
+def _bundled() -> list[Mapping[str, ri.Examples]]:
+    federation = DataOptions(clients=12).load(input_shape=ri.zoo.IMAGE, partition="uneven")
+    return [federation.train, federation.test]

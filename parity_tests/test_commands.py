@@ -37,10 +37,10 @@ def test_help_has_an_example_and_json(command):
 
 
 def test_train_learns_the_digits_and_saves_what_it_learned():
-    last = refimpl("train", "--rounds", 12, "--save", "net.npz", "--json")["rounds"][-1]
+    last = refimpl("train", "--rounds", 12, "--save", "net.keras", "--json")["rounds"][-1]
     assert last["test_accuracy"] > 0.85
     digits = ri.load_digits()
-    guesses = ri.predict(*ri.load_model("net.npz"), digits.x).argmax(axis=1)
+    guesses = ri.predict(*ri.load_model("net.keras"), digits.x).argmax(axis=1)
     assert (guesses == digits.y).mean() > 0.85
 
 

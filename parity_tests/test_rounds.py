@@ -160,3 +160,19 @@ def test_initialize_copies_the_weights(make_backend):
     state = make_backend(fedavg()).initialize(mine)
     mine[0] += 1
     assert state.weights[0] == 1
+
+
+def test_yogi_survives_a_weight_without_gradient(make_backend):
+    yogi = ri.Yogi(0.1, initial_preconditioner_value=0)
+    backend = make_backend(ri.FedAvg(line(), yogi, loss=MSE))
+    result = backend.next(start(backend), [[rows(1, x=0.0)]])
+    assert (the_weight(result), result.rejected) == (0, False)
+
+
+def test_pull_and_clipping_leave_batch_norms_statistics_alone(make_backend):
+    model = ri.Model([ri.BatchNormalization(momentum=0.5), ri.Dense(1)], (1,), "float64")
+    backend = make_backend(
+        ri.FedProx(model, loss=MSE, proximal_strength=1, gradient_clip_norm=0.01)
+    )
+    after = backend.next(backend.initialize(), [[rows(2, x=8.0)] * 2]).state.weights
+    assert np.ravel(after[2:4]).tolist() == [6, 0.25]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 from numpy.testing import assert_allclose
 
 import refimpl as ri
@@ -72,7 +72,35 @@ def runs(draw, recipes):
 _linear = strategies.recipes().map(lambda r: dataclasses.replace(r, model=line(inputs=3), loss=MSE))
 
 
-@settings(max_examples=3 * settings().max_examples)
+def for_each_option(test):
+    """Adds a fixed example for every optimizer, guard and algorithm to the drawn ones."""
+    model, rng, step = line(inputs=3), np.random.default_rng(0), ri.SGD(0.1)
+    adaptive = ri.AdaptiveNorm(0.3, 0.6, 0.5, 1.2, 0.05)
+    guards = [ri.Clipping(0.2), ri.Zeroing(adaptive, ri.Clipping(adaptive, strategies.median))]
+    guards += [ri.Zeroing(0.4, norm_order=order) for order in (1, 2, np.inf)]
+    optimizers = [
+        ri.SGD(0.1, 0.5),
+        *(kind(0.1) for kind in (ri.Adam, ri.AdamW, ri.Yogi, ri.Adagrad, ri.RMSprop)),
+    ]
+    for recipe in [
+        *(ri.FedAvg(model, step, loss=MSE, aggregator=guard) for guard in guards),
+        *(ri.FedAvg(model, each, each, loss=MSE) for each in optimizers),
+        *(
+            ri.MimeLite(model, optimizers[1], loss=MSE, weighting=w)
+            for w in ("examples", "unweighted")
+        ),
+        ri.FedAvg(model, ri.SGD(ri.PerBatch(ri.CosineDecay(0.1, 3))), loss=MSE),
+        ri.FedProx(model, step, loss=MSE, proximal_strength=0.7, gradient_clip_norm=2),
+    ]:
+        cohorts = [
+            strategies.random_cohort(recipe, [[3, 0, 2], [4], [], [1, 1]], rng) for _ in range(3)
+        ]
+        test = example((recipe, strategies.random_weights(model, rng), cohorts))(test)
+    return test
+
+
+@settings(max_examples=2 * settings().max_examples)
+@for_each_option
 @given(runs(_linear))
 def test_every_algorithm_equals_plain_loops(run):
     recipe, weights, cohorts = run
@@ -104,6 +132,8 @@ def test_halves_threads_and_executors_give_the_same_bits_and_change_no_input(run
     saved_updates = copy.deepcopy(updates)
     assert plain.server_update(state, updates) == expected
 
+    slots = [a for slot in expected.state.server_optimizer.slots.values() for a in slot]
+    assert {array.dtype.name for array in (*expected.state.weights, *slots)} == {"float32"}
     assert (state, updates) == (saved_state, saved_updates)
     np.testing.assert_equal(cohort, saved_cohort)
 

@@ -1,17 +1,55 @@
 """Layers and losses against plain loops, finite differences and TensorFlow's rules for ties."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import refimpl as ri
 from parity_tests import oracles, strategies
 from parity_tests.small import MSE, gradient
+from refimpl.regularizers import L1L2
 
-many = settings(max_examples=4 * settings().max_examples)
+many = settings(max_examples=3 * settings().max_examples)
+
+EACH_LAYER = [
+    ri.Conv2D(3, (3, 2), (2, 1), "same", activation="relu", kernel_regularizer=L1L2(0.1, 0.2)),
+    ri.Conv2D(2, (2, 3), (1, 2), use_bias=False),
+    ri.Conv2D(2, (2, 4), padding="same", dilation_rate=(2, 3), trainable=False),
+    ri.Conv2D(2, (13, 1), padding="same"),  # the window's ends never touch the image
+    ri.MaxPooling2D(2),
+    ri.MaxPooling2D((3, 2), (2, 3), "same"),
+    ri.AveragePooling2D((2, 3), (1, 2), "same"),
+    ri.GlobalAveragePooling2D(),
+    ri.Reshape((-1, 3)),
+    *(ri.Activation(name) for name in ("linear", "tanh", "sigmoid")),
+    ri.Softmax(),
+    ri.ReLU(0.8, 0.3, 0.2),
+    ri.ReLU(threshold=1),
+    ri.LeakyReLU(1),
+    ri.Rescaling(0.3, 0.7),
+    ri.Dropout(0.3),
+    ri.BatchNormalization(),
+    ri.BatchNormalization(trainable=False),
+    ri.LayerNormalization(center=False),
+    ri.GroupNormalization(2, scale=False),
+    ri.GroupNormalization(-1),
+]
+EACH_LOSS = [
+    MSE,
+    *(
+        kind(logits)
+        for kind in (
+            ri.SparseCategoricalCrossentropy,
+            ri.CategoricalCrossentropy,
+            ri.BinaryCrossentropy,
+        )
+        for logits in (False, True)
+    ),
+]
 
 
 @st.composite
@@ -22,7 +60,24 @@ def problems(draw, dtype="float64"):
     return recipe, strategies.random_weights(recipe.model, rng), *batch
 
 
+def for_each_layer(dtype="float64"):
+    """Adds a fixed example for every kind of layer, between two that learn, to the drawn ones."""
+
+    def add_examples(test):
+        rng = np.random.default_rng(0)
+        for layer, loss in zip(EACH_LAYER, itertools.cycle(EACH_LOSS)):
+            squash = None if getattr(loss, "from_logits", True) else "sigmoid"
+            layers = [ri.Dense(4), layer, ri.Flatten(), ri.Dense(3, squash)]
+            recipe = ri.FedSGD(ri.Model(layers, (5, 6, 2), dtype), loss=loss)
+            batch = strategies.random_batch(recipe, 3, rng)
+            test = example((recipe, strategies.random_weights(recipe.model, rng), *batch))(test)
+        return test
+
+    return add_examples
+
+
 @many
+@for_each_layer()
 @given(problems())
 def test_predictions_and_scores_equal_plain_loops(problem):
     recipe, weights, x, y = problem
@@ -38,6 +93,7 @@ def test_predictions_and_scores_equal_plain_loops(problem):
 
 
 @many
+@for_each_layer()
 @given(problems())
 def test_the_training_loss_equals_plain_loops(problem):
     recipe, weights, x, y = problem
@@ -53,10 +109,11 @@ def test_the_training_loss_equals_plain_loops(problem):
 
 
 @many
-@given(problems(), strategies.seeds)
-def test_gradients_equal_finite_differences(problem, seed):
+@for_each_layer()
+@given(problems())
+def test_gradients_equal_finite_differences(problem):
     recipe, weights, x, y = problem
-    model, rng = recipe.model, np.random.default_rng(seed)
+    model, rng = recipe.model, np.random.default_rng(0)
     found = gradient(model, weights, x, y, recipe.loss).delta
 
     def objective(index, move):
@@ -75,6 +132,7 @@ def test_gradients_equal_finite_differences(problem, seed):
             assert (found[parameter.name] * direction).sum() == expected, parameter.name
 
 
+@for_each_layer("float32")
 @given(problems("float32"))
 def test_float32_stays_float32(problem):
     recipe, weights, x, y = problem
@@ -149,6 +207,13 @@ def test_outputs_that_do_not_sum_to_one_are_normalized(loss):
     assert_allclose(update.delta[0], [[1 / 0.4 - 1 / 0.1, 1 / 0.4]])
 
 
+def test_each_row_is_normalized_on_its_own():
+    """It shows only where one row has a clipped probability, which breaks the symmetry."""
+    model, x = ri.Model([ri.Dense(2, use_bias=False)], (2,), "float64"), np.eye(2)
+    p, y, loss = [[1e-9, 1.0], [0.1, 0.3]], [[1, 0], [1, 0]], ri.CategoricalCrossentropy()
+    assert_allclose(gradient(model, [p], x, y, loss).delta[0], [[0, 0], [-7.5 / 2, 2.5 / 2]])
+
+
 @pytest.mark.filterwarnings("error")
 def test_huge_logits_do_not_overflow():
     x, kernel = [[1.0]], [[-1000.0, 1000.0]]
@@ -156,7 +221,13 @@ def test_huge_logits_do_not_overflow():
         model = ri.Model([ri.Dense(2, activation, False)], (1,))
         assert ri.predict(model, [kernel], x).tolist() == [[0, 1]]
     model, loss = ri.Model([ri.Dense(2, None, False)], (1,)), ri.SparseCategoricalCrossentropy(True)
-    assert gradient(model, [kernel], x, [0], loss).metrics["loss"] == 2000
+    assert gradient(model, [kernel], [[1.0], [0.0]], [0, 0], loss).metrics["loss"] == pytest.approx(
+        (2000 + np.log(2)) / 2
+    )
+    overflowing = ri.NumpyBackend(ri.FedSGD(model, loss=MSE)).evaluate(
+        [kernel], [[([[1e30]], [[0, 0]])]]
+    )
+    assert overflowing.pooled["loss"] == np.inf
 
 
 @pytest.mark.parametrize(("from_logits", "undecided"), [(False, 0.5), (True, 0.0)])

@@ -63,10 +63,9 @@ def test_only_large_steps_get_threads(monkeypatch):
     assert [chosen(ri.zoo.story000(), rows) for rows in (1, 20, None)] == [1, 8, 8]
 
 
-@pytest.mark.parametrize(
-    "options", [{"threads": 1}, {"threads": 2}, {"executor": ThreadPoolExecutor(2)}]
-)
-def test_memory_does_not_grow_with_the_cohort(options):
+@pytest.mark.parametrize("count", [1, 2, None])
+def test_memory_does_not_grow_with_the_cohort(count):
+    options = {"threads": count} if count else {"executor": ThreadPoolExecutor(2)}
     backend = ri.NumpyBackend(ri.FedAvg(line(inputs=20_000), loss=MSE), **options)
     state = backend.next(backend.initialize(), []).state
     clients = 100 * threads.usable_cores()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refimpl as ri
-from parity_tests.small import MSE
+from parity_tests.small import MSE, gradient
 from refimpl import initializers
 from refimpl.tf_random.philox import Stream
 
@@ -149,3 +149,11 @@ def test_shuffle_options_give_tensorflows_orders(seed, options, expected):
     order = ri.tf_shuffle(8, 5, seed, **options)
     assert "".join(map(str, order)) == expected
     assert np.ones(0)[ri.tf_shuffle(0, 5, seed, **options)].size == 0
+
+
+def test_two_unseeded_dropouts_draw_different_masks():
+    def kept(*layers):
+        model = ri.Model([*layers, ri.Dense(1, kernel_initializer="zeros")], (64,))
+        return np.count_nonzero(gradient(model, None, np.ones((1, 64)), [1], MSE).delta[0])
+
+    assert kept(ri.Dropout(0.5), ri.Dropout(0.5)) < kept(ri.Dropout(0.5))

@@ -29,11 +29,14 @@ def run_facts(recipe: Recipe, federation: Federation) -> dict[str, str]:
 
 
 def round_row(result: RoundResult) -> dict[str, Any]:
+    # Without examples, TFF's loss of 0 would look like success.
+    scored = result.metrics["num_examples"]
+    train = {name: value for name, value in result.metrics.items() if scored or "num_" in name}
     return {
         "round": result.state.round - 1,
         "client_learning_rate": result.client_learning_rate,
         "server_learning_rate": result.server_learning_rate,
-        **{f"train_{name}": value for name, value in result.metrics.items()},
+        **{f"train_{name}": value for name, value in train.items()},
         **result.measurements,
         "dropped": list(result.dropped),
         "empty": list(result.empty),

@@ -29,7 +29,7 @@ class Predictor:
     def __call__(self, x: Array) -> Array:
         outputs = np.empty((len(x), *self.model.output_shape), self.model.dtype)
         for start in range(0, len(x), self.rows):
-            y = np.ascontiguousarray(x[start : start + self.rows], self.model.input_dtype)
+            y = x[start : start + self.rows]
             for step in self.steps:
                 weights = [self.weights[name] for name in step.weights]
                 with np.errstate(over="ignore"):  # sigmoid may pass through infinity to reach 0
