@@ -1,7 +1,7 @@
 """A cohort, checked and put into the form that TFF's processes take."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from refimpl.errors import InputError
 from refimpl.recipes import Recipe
 from tff_backend.tff_models import takes_seed
 
+_CLIENTS_AT_ONCE = 16  # when gathering, which copies all it has for each further client
 _MAX_MIB = 100  # TFF's own limit on one client's serialized dataset
 
 
@@ -44,6 +45,12 @@ def feeds(recipe: Recipe, round_number: int, cohort: Cohort) -> Iterator[Feed]:
                 for index, (x, y) in enumerate(batches)
             ]
         yield Feed(client, sum(len(y) for _, y in batches), odd, to_dataset(batches))
+
+
+def in_groups(clients: Iterable[Feed]) -> Iterator[list[Feed]]:
+    remaining = iter(clients)
+    while group := list(itertools.islice(remaining, _CLIENTS_AT_ONCE)):
+        yield group
 
 
 def to_dataset(batches: Sequence[Any]) -> Any:

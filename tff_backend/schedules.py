@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from refimpl import schedules
+from refimpl.backend import State
+from refimpl.recipes import Recipe
 from tff_backend.to_keras import keras_twin
 
 
@@ -38,3 +40,12 @@ def rate_at(rate: schedules.Rate | schedules.PerBatch, step: int) -> float:
     if callable(rate):
         return schedules.call_rate(rate, step)
     return float(rate_tensor(rate, tf.constant(step)))
+
+
+def round_rates(recipe: Recipe, state: State) -> tuple[float | None, float]:
+    """The clients' rate and the server's, for the round that starts from `state`."""
+    client, server = recipe.client_optimizer, recipe.server_optimizer
+    return (
+        rate_at(client.learning_rate, state.round) if client else None,
+        rate_at(server.learning_rate, state.server_optimizer.steps),
+    )

@@ -101,7 +101,9 @@ def test_lesson(lesson, capsys, tmp_path, monkeypatch):
 
 
 def test_a_lesson_runs_in_a_real_kernel_and_draws_its_figure(tmp_path):
-    jupytext, nbclient = map(pytest.importorskip, ["jupytext", "nbclient"])
+    import jupytext
+    import nbclient
+
     lesson = next(lesson for lesson in LESSONS if "drift" in lesson.name)
     notebook = jupytext.read(lesson)
     next(cell for cell in notebook.cells if cell.metadata.get("tags")).source = solution(lesson)

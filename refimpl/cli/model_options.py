@@ -6,12 +6,14 @@ from pathlib import Path
 import click
 
 from refimpl import losses, zoo
+from refimpl.checking.doctor import suitable_loss
+from refimpl.checking.health.engine_patient import final_squashes
 from refimpl.cli.data_options import DataOptions
 from refimpl.cli.groups import option_group
 from refimpl.data.federation import Federation
 from refimpl.errors import InputError
 from refimpl.files.models import LAYOUTS, load_model, load_weights
-from refimpl.layers import Dense, Dropout, Softmax
+from refimpl.layers import Dense, Softmax
 from refimpl.model import Model
 from refimpl.weights import Weights
 
@@ -48,7 +50,7 @@ class ModelOptions:
             expected = f"a model file, or one of {', '.join(zoo.MODELS)}"
             raise InputError("--model", expected, repr(self.model), "Check the spelling.")
         model = replace(model, dtype=self.dtype or model.dtype)
-        return Problem(model, weights, _suitable_loss(model, federation), federation)
+        return Problem(model, weights, _loss_for(model, federation), federation)
 
 
 def _from_zoo(name: str | None, federation: Federation) -> Model:
@@ -65,17 +67,13 @@ def _from_zoo(name: str | None, federation: Federation) -> Model:
     return replace(model, layers=[*body, Dense(1)])  # a quantity needs no softmax
 
 
-def _suitable_loss(model: Model, federation: Federation) -> losses.Loss:
+def _loss_for(model: Model, federation: Federation) -> losses.Loss:
     if federation.classes is None:
         return losses.MeanSquaredError()
-    last = next(layer for layer in reversed(model.layers) if not isinstance(layer, Dropout))
-    probabilities = isinstance(last, Softmax) or getattr(last, "activation", None) in _SQUASHING
     if model.output_shape == (1,):
-        return losses.BinaryCrossentropy(from_logits=not probabilities)
-    return losses.SparseCategoricalCrossentropy(from_logits=not probabilities)
+        return losses.BinaryCrossentropy(from_logits=not final_squashes(model))
+    return suitable_loss(model)
 
-
-_SQUASHING = ("softmax", "sigmoid")
 
 model_options = option_group(
     "model",

@@ -12,15 +12,12 @@ from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import console, json_option, print_json, report_option
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
-from refimpl.cli.round_table import RoundTable, round_row, run_facts
+from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, round_row, run_facts
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.report.history import History
 
 _COLUMNS = {
-    "round": ("round", "d"),
-    "client_learning_rate": ("rate", ".4g"),
-    "train_loss": ("train loss", ".4f"),
-    "train_accuracy": ("accuracy", ".1%"),
+    **TRAINING_COLUMNS,
     "gap": ("gap", ".1e"),
     "allowance": ("allowance", ".1e"),
     "numpy_seconds": ("NumPy s", ".3f"),

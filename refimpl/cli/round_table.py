@@ -13,6 +13,12 @@ from refimpl.recipes import Recipe
 from refimpl.summaries import short
 
 Columns = Mapping[str, tuple[str, str]]  # a row's key -> (its heading, its format)
+TRAINING_COLUMNS = {
+    "round": ("round", "d"),
+    "client_learning_rate": ("rate", ".4g"),
+    "train_loss": ("train loss", ".4f"),
+    "train_accuracy": ("train accuracy", ".1%"),
+}
 
 
 def run_facts(recipe: Recipe, federation: Federation) -> dict[str, str]:

@@ -14,7 +14,7 @@ from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import json_option, print_json, report_option
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
-from refimpl.cli.round_table import RoundTable, round_row, run_facts
+from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, round_row, run_facts
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.errors import InputError
 from refimpl.extras import require
@@ -23,10 +23,7 @@ from refimpl.recipes import Recipe
 from refimpl.report.history import History
 
 _COLUMNS = {
-    "round": ("round", "d"),
-    "client_learning_rate": ("rate", ".4g"),
-    "train_loss": ("train loss", ".4f"),
-    "train_accuracy": ("train accuracy", ".1%"),
+    **TRAINING_COLUMNS,
     "test_loss": ("test loss", ".4f"),
     "test_accuracy": ("test accuracy", ".1%"),
 }

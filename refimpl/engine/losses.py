@@ -73,8 +73,7 @@ def _binary(p: Array, y: Array) -> tuple[Array, Array]:
 def _binary_logits(z: Array, y: Array) -> tuple[Array, Array]:
     """The mean over outputs of log(1 + exp(z)) − y·z, so dz = sigmoid(z) − y."""
     outputs = z.shape[1]
-    softplus: Array = np.logaddexp(0.0, z)
-    return (softplus - y * z).sum() / outputs, (sigmoid(z)[0] - y) / outputs
+    return np.add(np.logaddexp(0.0, z), -y * z).sum() / outputs, (sigmoid(z)[0] - y) / outputs
 
 
 def _squared_error(z: Array, y: Array) -> tuple[Array, Array]:

@@ -1,0 +1,68 @@
+"""The second half of a round on TFF: its aggregator and its finalizer, called on their own."""
+
+from dataclasses import replace
+from typing import Any
+
+from refimpl.aggregators import Mean, Rule, unwrap
+from refimpl.backend import ClientUpdate, RoundResult, State
+from refimpl.recipes import MimeLite, Recipe
+from refimpl.weight_checks import check_delta
+from tff_backend import metrics
+from tff_backend.aggregators import read_estimates, read_measurements, write_estimates
+from tff_backend.gathering import unstack
+from tff_backend.processes import processes_for
+from tff_backend.schedules import round_rates
+from tff_backend.states import Translator, write_optimizer
+
+
+def run_server(recipe: Recipe, state: State, updates: list[ClientUpdate]) -> RoundResult:
+    names, aggregator = Translator(recipe), processes_for(recipe).aggregator
+    start = aggregator.blank_state()
+    write_estimates(recipe, start, state.estimates)
+    deltas = [names.to_delta(update.delta) for update in updates]
+    output = aggregator.next(start, deltas, [update.weight for update in updates])
+    estimates, gathered = read_estimates(recipe, output.state)
+    centre = unwrap(recipe.aggregator)[1]
+    delta = output.result if isinstance(centre, Mean) else _apply_rule(names, centre, gathered)
+
+    stepped = _step(names, state, delta, updates) if delta else None
+    if not updates:  # TFF's adaptive estimates have turned NaN
+        estimates = dict(state.estimates)
+    return RoundResult(
+        replace(stepped or state, round=state.round + 1, estimates=estimates),
+        metrics.pool(recipe, [update.metrics for update in updates]),
+        *round_rates(recipe, state),
+        read_measurements(recipe, output.measurements),
+        dropped=tuple(u.client for u in updates if u.dropped),
+        empty=tuple(u.client for u in updates if not u.dropped and not u.metrics["num_examples"]),
+        rejected=stepped is None,
+    )
+
+
+def _apply_rule(names: Translator, rule: Rule, gathered: Any) -> Any:
+    """A user's rule on the deltas that TFF's guards let through; None if no client has weight."""
+    deltas, counts = [], []
+    for delta, weight in unstack(gathered):
+        if count := 1.0 if names.recipe.weighting == "unweighted" else float(weight):
+            deltas.append(names.named(delta))
+            counts.append(count)
+    if not deltas:
+        return None
+    combined = check_delta(names.recipe, "the aggregator's result", rule(deltas, counts))
+    return names.to_delta(combined)
+
+
+def _step(names: Translator, state: State, delta: Any, updates: list[ClientUpdate]) -> State | None:
+    processes, weights = processes_for(names.recipe), names.to_tff(state.weights)
+    finalizer, rate = processes.finalizer, round_rates(names.recipe, state)[1]
+    start = write_optimizer(finalizer.blank_state(), rate, state.server_optimizer)
+    outputs = [finalizer.next(start, weights, delta)]
+    if isinstance(names.recipe, MimeLite):
+        mean, base = processes.gradient_mean, processes.base_finalizer
+        gradients = [names.to_delta(update.gradient) for update in updates if update.gradient]
+        gradient = mean.next(mean.blank_state(), gradients, [u.weight for u in updates]).result
+        start = write_optimizer(base.blank_state(), 0.0, state.base_optimizer)
+        outputs.append(base.next(start, weights, gradient))
+    if any(output.measurements["update_non_finite"] for output in outputs):
+        return None
+    return names.read_step(state, outputs[0].result, *(output.state for output in outputs))
