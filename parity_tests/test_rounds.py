@@ -155,6 +155,44 @@ def test_a_users_rule_sees_only_clients_with_weight(make_backend):
     assert backend.next(start(backend), [BAD]).rejected
 
 
+@pytest.mark.parametrize(
+    ("weighting", "expected"), [("examples", [2, 6]), ("unweighted", [1, 1, 1])]
+)
+def test_a_users_rule_gets_the_clients_weights(make_backend, weighting, expected):
+    seen = []
+    rule = lambda deltas, weights: seen.extend(weights) or deltas[0]  # noqa: E731
+    backend = make_backend(fedavg(aggregator=rule, weighting=weighting))
+    backend.next(start(backend), [GOOD, EMPTY, FAR])
+    assert seen == expected
+
+
+def test_a_rate_of_zero_moves_nothing(make_backend):
+    backend = make_backend(ri.FedAvg(line(), ri.SGD(0.0), loss=MSE))
+    assert the_weight(backend.next(start(backend), [GOOD])) == 0
+
+
+def test_a_rate_function_is_asked_once_for_all_clients():
+    asked = []
+    backend = ri.NumpyBackend(
+        ri.FedAvg(line(), ri.SGD(lambda step: asked.append(step) or 0.1), loss=MSE)
+    )
+    backend.next(start(backend), [GOOD, FAR])
+    assert asked == [0]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_rejected_round_is_reported_and_not_warned_of():
+    backend = ri.NumpyBackend(fedavg())
+    assert backend.next(start(backend), [BAD]).rejected
+
+
+@pytest.mark.parametrize("kind", [ri.SGD, ri.Adam])
+def test_a_fresh_optimizer_state_has_the_models_dtype(make_backend, kind):
+    server = kind(0.1, 0.5)
+    state = make_backend(ri.FedAvg(line("float32"), server_optimizer=server, loss=MSE)).initialize()
+    assert state.server_optimizer.slots["accumulator"][0].dtype == np.float32
+
+
 def test_initialize_copies_the_weights(make_backend):
     mine = [np.ones((1, 1))]
     state = make_backend(fedavg()).initialize(mine)

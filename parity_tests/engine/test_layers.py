@@ -219,7 +219,7 @@ def test_huge_logits_do_not_overflow():
     x, kernel = [[1.0]], [[-1000.0, 1000.0]]
     for activation in ("softmax", "sigmoid"):
         model = ri.Model([ri.Dense(2, activation, False)], (1,))
-        assert ri.predict(model, [kernel], x).tolist() == [[0, 1]]
+        assert ri.predict(model, [kernel], [*x, [0.0]]).tolist() == [[0, 1], [0.5, 0.5]]
     model, loss = ri.Model([ri.Dense(2, None, False)], (1,)), ri.SparseCategoricalCrossentropy(True)
     assert gradient(model, [kernel], [[1.0], [0.0]], [0, 0], loss).metrics["loss"] == pytest.approx(
         (2000 + np.log(2)) / 2

@@ -59,6 +59,8 @@ def test_only_large_steps_get_threads(monkeypatch):
         batches = iter([]) if rows is None else [([], [0] * rows)]
         return threads.threads_worth_using(model, [("a", batches)])
 
+    named = ri.Model([ri.Conv2D(2, 1, use_bias=False, name="block/conv")], (3, 5, 7))
+    assert threads.multiplications(named) == 3 * 5 * 7 * 2
     assert [chosen(ri.zoo.mlp(), rows) for rows in (20, 200, None)] == [1, 8, 1]
     assert [chosen(ri.zoo.story000(), rows) for rows in (1, 20, None)] == [1, 8, 8]
 

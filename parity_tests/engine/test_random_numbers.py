@@ -58,6 +58,13 @@ def test_the_runs_seed_decides_unseeded_weights():
     )
 
 
+def test_an_untruncated_variance_scaling_is_a_seeded_normal():
+    scaled = initializers.VarianceScaling(1.0, "fan_in", "untruncated_normal", seed=3)
+    assert np.array_equal(
+        drawn(scaled, (4, 2)), drawn(initializers.RandomNormal(0, 0.5, 3), (4, 2))
+    )
+
+
 def test_shuffle_gives_tensorflows_order():
     passes = [0, 4, 5, 1, 2, 7, 9, 8, 6, 3], [2, 1, 3, 4, 6, 8, 7, 9, 5, 0]
     assert ri.tf_shuffle(10, 4, seed=1, repeat=2).tolist() == passes[0] + passes[1]

@@ -9,6 +9,8 @@ import refimpl as ri
 from refimpl.aggregators import unwrap
 from refimpl.checking import tolerances
 from refimpl.engine.layers import activations, pooling
+from refimpl.engine.layers.convolution import convolve
+from refimpl.engine.layers.dense import dense
 
 _WOBBLES = 10  # a gap this many times the reference's own wobble is still put down to rounding
 
@@ -148,13 +150,23 @@ def _tie_margin(example, observed):
 
 
 def _own_wobble(example, observed):
-    """How far each quantity moves when the reference's inputs move by one rounding step."""
+    """How far each quantity moves when the reference's numbers move by one rounding step."""
     rng, step = np.random.default_rng(0), np.finfo(example.recipe.model.dtype).eps
 
     def nudge(array):
         if array.dtype.kind != "f":
             return array
         return (array * (1 + step * rng.choice([-1, 0, 1], array.shape))).astype(array.dtype)
+
+    def nudge_values(each):
+        """Inputs alone cannot disturb a gradient that the engine gets as exactly zero."""
+
+        def function(*arguments, **settings):
+            y, backward, gradient = each.function(*arguments, **settings)
+            return nudge(y), lambda dy: backward(nudge(dy)), gradient
+
+        summing = each.function in (dense, convolve)  # the others round little, or keep ties exact
+        return dataclasses.replace(each, function=function) if summing else each
 
     def nudge_bounds(aggregator):
         if not isinstance(aggregator, ri.Clipping | ri.Zeroing):
@@ -179,6 +191,8 @@ def _own_wobble(example, observed):
             )
             for each in observed
         ]
-        for name, (_, gap) in gaps(plain, run_reference(nudged, starts)).items():
+        backend = ri.NumpyBackend(recipe)
+        backend.steps = [nudge_values(each) for each in backend.steps]
+        for name, (_, gap) in gaps(plain, run_reference(nudged, starts, backend)).items():
             wobble[name] = max(gap, wobble.get(name, 0))
     return wobble

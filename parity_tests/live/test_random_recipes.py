@@ -123,6 +123,7 @@ def test_the_backends_agree(dtype, half, record_property):
             try_recipe(recipe, index % 3 == 0, score)
         except Exception:  # an hour's run should not stop at its first finding
             failures.append(traceback.format_exc())
+            print(failures[-1])
 
     total = score.outcomes.total()
     summary = (

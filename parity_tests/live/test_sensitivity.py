@@ -22,6 +22,24 @@ def _transposing(step):
     )
 
 
+def test_rounding_that_adam_magnifies_from_a_gradient_of_zero_is_excused():
+    """A softmax over one unit is constant, so the normalization after it sees equal values."""
+    import tff_backend as tb
+
+    layers = [ri.Dense(1, "softmax"), ri.Dense(5, "softmax", False), ri.GroupNormalization(5)]
+    layers += [ri.GlobalAveragePooling1D(), ri.Dense(4, "softmax")]
+    recipe = ri.FedAvg(
+        ri.Model(layers, (5, 2), "float64"), ri.Adam(0.05), ri.Adam(0.05, epsilon=1e-3)
+    )
+    rng = np.random.default_rng(0)
+    cohort = strategies.random_cohort(recipe, [[1]], rng)
+    example = agreement.Example(recipe, strategies.random_weights(recipe.model, rng), [cohort] * 3)
+    observed = agreement.run(tb.TffBackend(recipe), example)
+    found = agreement.differences(example, agreement.run_reference(example, observed), observed)
+    assert found
+    assert agreement.excuse(example, observed, found) == "ill-conditioned"
+
+
 def faulty(recipe, fault):
     changes = {
         "rate": {"client_optimizer": ri.SGD(0.2 * 1.001)},
