@@ -33,7 +33,14 @@ def contestants(python: str) -> dict[str, Command]:
     return {
         "newest NumPy": [*apart, "--with-editable", HERE.parent, "python", ours, "numpy"],
         "TFF's NumPy": [here, ours, "numpy"],
-        "FedJAX": [*apart, "--with", "fedjax==0.0.17", "python", HERE / "fedjax_peer.py"],
+        "FedJAX": [
+            *apart,
+            "--with",
+            "fedjax==0.0.17",
+            "python",
+            "-Wignore",
+            HERE / "fedjax_peer.py",
+        ],
         "TFF iterator": [here, ours, "DATASET_ITERATOR"],
         "TFF reduce": [here, ours, "DATASET_REDUCE"],
         "TffBackend": [here, ours, "TffBackend"],

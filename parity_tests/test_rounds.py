@@ -183,7 +183,9 @@ def test_a_rate_function_is_asked_once_for_all_clients():
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_rejected_round_is_reported_and_not_warned_of():
     backend = ri.NumpyBackend(fedavg())
-    assert backend.next(start(backend), [BAD]).rejected
+    overflowing = [rows(1, x=1e200, y=1e200)]
+    assert backend.next(start(backend), [overflowing]).rejected
+    assert next(backend.client_updates(start(backend), [overflowing])).dropped
 
 
 @pytest.mark.parametrize("kind", [ri.SGD, ri.Adam])
@@ -191,6 +193,18 @@ def test_a_fresh_optimizer_state_has_the_models_dtype(make_backend, kind):
     server = kind(0.1, 0.5)
     state = make_backend(ri.FedAvg(line("float32"), server_optimizer=server, loss=MSE)).initialize()
     assert state.server_optimizer.slots["accumulator"][0].dtype == np.float32
+
+
+def test_mime_lites_updates_carry_a_gradient_which_is_zero_once_dropped(make_backend):
+    backend = make_backend(ri.MimeLite(line(), ri.SGD(0.25, momentum=0.5), loss=MSE))
+    good, bad = backend.client_updates(start(backend), [GOOD, BAD])
+    assert [update.gradient[0].item() for update in (good, bad)] == [-2, 0]
+    assert bad.metrics == {"loss": 0, "num_examples": 0, "num_batches": 0}
+
+
+def test_under_uniform_weighting_a_client_weighs_one(make_backend):
+    backend = make_backend(fedavg(weighting="uniform"))
+    assert [u.weight for u in backend.client_updates(start(backend), [FAR, EMPTY])] == [1, 1]
 
 
 def test_initialize_copies_the_weights(make_backend):

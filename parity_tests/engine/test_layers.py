@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import refimpl as ri
 from parity_tests import oracles, strategies
 from parity_tests.small import MSE, gradient
+from refimpl.engine.layers import products
 from refimpl.regularizers import L1L2
 
 many = settings(max_examples=3 * settings().max_examples)
@@ -264,3 +265,43 @@ def test_frozen_layers_stay_and_still_pass_gradients():
     after = backend.next(before, [[([[1.0, 2.0]], [[3.0, 4.0]])]]).state
     unchanged = [np.array_equal(*pair) for pair in zip(before.weights, after.weights, strict=True)]
     assert unchanged == [False, False, True, True]
+
+
+@pytest.mark.parametrize("loss", EACH_LOSS[1:], ids=repr)
+def test_accuracy_adds_up_over_batches_and_clients(loss):
+    recipe, rng = (
+        ri.FedSGD(ri.Model([ri.Dense(2, "softmax")], (3,)), loss=loss),
+        np.random.default_rng(0),
+    )
+    weights, backend = ri.initial_weights(recipe.model), ri.NumpyBackend(recipe)
+    x, y = strategies.random_batch(recipe, 40, rng)
+    pieces = [ri.Examples(x, y)[rows].batches(7) for rows in (slice(25), slice(25, 40))]
+    whole = backend.evaluate(weights, [[(x, y)]]).pooled["accuracy"]
+    assert backend.evaluate(weights, pieces).pooled["accuracy"] == pytest.approx(whole)
+    assert backend.next(backend.initialize(weights), pieces).metrics["accuracy"] == pytest.approx(
+        whole
+    )
+
+
+def test_an_l1_penalty_has_no_slope_at_zero():
+    model = ri.Model([ri.Dense(1, use_bias=False, kernel_regularizer=L1L2(0.5))], (2,))
+    assert gradient(model, [[[0], [-3]]], [[0, 0]], [0], MSE).delta[0].tolist() == [[0], [-0.5]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ((120, 300), (300, 100)),
+        ((3, 120, 300), (300, 100)),
+        ((3, 120, 300), (3, 300, 100)),
+        ((19, 780), (780, 200)),
+        ((19, 787), (787, 200)),
+    ],
+)
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_product_in_pieces_equals_the_whole(first, second, cut, monkeypatch):
+    monkeypatch.setattr(products, "_has_small_kernels", lambda: cut)
+    a, b = (np.random.default_rng(0).normal(size=shape) for shape in (first, second))
+    out = np.zeros_like(a @ b)
+    products.product(a, b, out)
+    assert_allclose([products.product(a, b), out], [a @ b] * 2, rtol=0, atol=1e-11)

@@ -26,14 +26,15 @@ def test_a_real_cnn_gives_the_same_bits_on_any_number_of_threads():
     assert others == [first] * 3
 
 
-def test_blas_has_one_thread_during_a_round_and_gets_the_others_back():
+@pytest.mark.parametrize("count", [1, 2])
+def test_blas_has_one_thread_during_a_round_and_gets_the_others_back(count):
     during = []
 
     def client():
         during.append(min(blas_threads()))
         yield rows(1)
 
-    backend = ri.NumpyBackend(ri.FedAvg(line(), loss=MSE))
+    backend = ri.NumpyBackend(ri.FedAvg(line(), loss=MSE), threads=count)
     with threadpoolctl.threadpool_limits(2, "blas"):
         before = blas_threads()
         backend.next(backend.initialize(), [client(), client()])

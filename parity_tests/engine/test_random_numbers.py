@@ -164,3 +164,10 @@ def test_two_unseeded_dropouts_draw_different_masks():
         return np.count_nonzero(gradient(model, None, np.ones((1, 64)), [1], MSE).delta[0])
 
     assert kept(ri.Dropout(0.5), ri.Dropout(0.5)) < kept(ri.Dropout(0.5))
+
+
+def test_both_passes_of_mime_lite_use_the_clients_masks():
+    model = ri.Model([ri.Dropout(0.5), ri.Dense(1)], (16,), "float64")
+    backend = ri.NumpyBackend(ri.MimeLite(model, ri.SGD(1.0), loss=MSE))
+    (update,) = backend.client_updates(backend.initialize(), {"a": [(np.ones((1, 16)), [5])]})
+    np.testing.assert_allclose(update.gradient[0], update.delta[0], atol=1e-14)

@@ -24,8 +24,7 @@ class Layout:
 
     def pack(self, weights: Weights) -> Array:
         """A new vector from all the arrays, or from those of a prefix."""
-        parts = [weights[name].ravel() for name in self.slices if name in weights]
-        return np.concatenate(parts) if parts else np.empty(0, self.model.dtype)
+        return np.concatenate([weights[name].ravel() for name in self.slices if name in weights])
 
     def unpack(self, vector: Array) -> Weights:
         """Views of the arrays that `vector` reaches, in Keras's order."""

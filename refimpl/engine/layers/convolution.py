@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from refimpl.engine.layers import Output
+from refimpl.engine.layers.products import product
 from refimpl.engine.layers.windows import Windows, batch_first, filled, pixels_first
 from refimpl.weights import Array
 
@@ -17,14 +18,16 @@ def convolve(x: Array, kernel: Array, *, windows: Windows) -> Output:
         """Each cell of the kernel hands dy·K[i, j]ᵀ back to the pixels that it touched."""
         dx = filled(x, windows.image)
         for cell, (positions, pixels) in windows.taps.items():
-            dx[pixels] += _to_images(_to_rows(dy[positions]) @ kernel[cell].T.copy(), len(x))
+            share = product(_to_rows(dy[positions]), kernel[cell].T.copy())
+            dx[pixels] += _to_images(share, len(x))
         return dx
 
     def gradient(dy: Array, dkernel: Array) -> None:
         """dK = patchesᵀ·dy, as for a dense layer."""
-        (patches.transpose(0, 2, 1) @ _to_rows(dy)).sum(axis=0, out=dkernel.reshape(matrix.shape))
+        per_row = product(patches.transpose(0, 2, 1), _to_rows(dy))
+        per_row.sum(axis=0, out=dkernel.reshape(matrix.shape))
 
-    return _to_images(patches @ matrix, len(x)), backward, gradient
+    return _to_images(product(patches, matrix), len(x)), backward, gradient
 
 
 def _to_rows(images: Array) -> Array:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from refimpl.engine.layers import Output
+from refimpl.engine.layers.products import product
 from refimpl.engine.layers.windows import sum_per_channel
 from refimpl.weights import Array
 
@@ -14,12 +15,12 @@ def dense(x: Array, kernel: Array) -> Output:
 
     def backward(dy: Array) -> Array:
         # (K·dyᵀ)ᵀ is dy·Kᵀ, up to twice as fast for a large kernel.
-        return (kernel @ dy.reshape(-1, units).T).T.copy().reshape(x.shape)
+        return product(kernel, dy.reshape(-1, units).T.copy()).T.copy().reshape(x.shape)
 
     def gradient(dy: Array, dkernel: Array) -> None:
-        np.matmul(rows.T, dy.reshape(-1, units), out=dkernel)
+        product(rows.T, dy.reshape(-1, units), out=dkernel)
 
-    return (rows @ kernel).reshape(*x.shape[:-1], units), backward, gradient
+    return product(rows, kernel).reshape(*x.shape[:-1], units), backward, gradient
 
 
 def add_bias(x: Array, bias: Array) -> Output:

@@ -16,4 +16,4 @@ def embed(x: Array, table: Array) -> Output:
         cells = x.reshape(-1, 1).astype(np.intp) * width + np.arange(width)
         np.add.at(dtable.reshape(-1), cells.ravel(), dy.ravel())
 
-    return table[x], lambda dy: np.zeros(x.shape, dy.dtype), gradient
+    return table[x], lambda dy: np.zeros(x.shape), gradient

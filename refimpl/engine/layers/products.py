@@ -1,0 +1,42 @@
+"""`product(a, b)` is `a @ b`. A reader may stop here; the rest is speed.
+
+OpenBLAS first copies both matrices into a layout of its own, which is costly when, as with a small
+batch, one of them is thin. On processors with AVX-512 it skips that copy for small products, so
+there a product is cut into small ones. That saves about a tenth of a round.
+"""
+
+import functools
+
+import numpy as np
+import threadpoolctl
+
+from refimpl.weights import Array
+
+_SMALL = 10**6  # multiplications; this is OpenBLAS's own limit
+_FEWEST_ROWS, _FEWEST_TERMS = 20, 128  # thinner pieces lose more than they gain
+
+
+def product(a: Array, b: Array, out: Array | None = None) -> Array:
+    """Of two matrices, or of stacks of them."""
+    (rows, terms), columns = a.shape[-2:], b.shape[-1]
+    if rows * terms * columns > _SMALL and _has_small_kernels():
+        if size := _piece(rows, _SMALL // (terms * columns), _FEWEST_ROWS):
+            cut = (*a.shape[:-2], -1, size)
+            pieces = None if out is None else out.reshape(*cut, columns)
+            pieces = np.matmul(a.reshape(*cut, terms), b[..., None, :, :], out=pieces)
+            return pieces.reshape(*a.shape[:-1], columns)
+        if a.ndim == 2 and (size := _piece(terms, _SMALL // (rows * columns), _FEWEST_TERMS)):
+            partial_sums = a.reshape(rows, -1, size).swapaxes(0, 1) @ b.reshape(-1, size, columns)
+            return partial_sums.sum(axis=0, out=out)
+    return np.matmul(a, b, out=out)
+
+
+@functools.cache
+def _piece(length: int, most: int, fewest: int) -> int | None:
+    return next((size for size in range(most, fewest - 1, -1) if length % size == 0), None)
+
+
+@functools.cache
+def _has_small_kernels() -> bool:
+    kinds = {library.get("architecture") for library in threadpoolctl.threadpool_info()}
+    return bool(kinds & {"SkylakeX", "Cooperlake", "SapphireRapids"})
