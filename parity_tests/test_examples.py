@@ -61,9 +61,7 @@ def test_story_002_follows_the_float32_recurrence(run):
     ],
 )
 def test_each_story_learns_the_real_writers(on_writers, name, says):
-    output = on_writers(
-        name, *{"story000": ["--rounds", 5], "story003": ["--rounds", 2]}.get(name, [])
-    )
+    output = on_writers(name)
     assert says in output
     assert numbers(output)[-1] > 0.3  # guessing scores 0.1
 

@@ -20,6 +20,7 @@ class Example:
     recipe: object
     weights: list
     cohorts: list
+    evaluates: bool = False  # it costs one more build
 
     @property
     def clips(self):
@@ -41,15 +42,17 @@ class Round:
     start: ri.State
     result: ri.RoundResult
     updates: list
+    evaluation: ri.Evaluation | None
 
 
 def run(backend, example, starts=None):
-    """Every round, and the first one's client updates."""
+    """Every round, and the first one's client updates and evaluation."""
     state, rounds = backend.initialize(example.weights), []
     for index, cohort in enumerate(example.cohorts):
         state = starts[index] if starts else state
         updates = [] if index else list(backend.client_updates(state, cohort))
-        rounds.append(Round(state, backend.next(state, cohort), updates))
+        evaluation = backend.evaluate(state, cohort) if example.evaluates and not index else None
+        rounds.append(Round(state, backend.next(state, cohort), updates, evaluation))
         state = rounds[-1].result.state
     return rounds
 
@@ -68,6 +71,12 @@ def _quantities(rounds):
             yield f"{number} {owner} steps", "exact", getattr(state, owner).steps
             arrays |= {f"{owner} {k}": v for k, v in getattr(state, owner).slots.items()}
         scores = {**result.metrics, **result.measurements, **state.estimates}
+        if each.evaluation:
+            for who, metrics in {
+                "pooled": each.evaluation.pooled,
+                **each.evaluation.clients,
+            }.items():
+                scores |= {f"evaluation {name} {who}": value for name, value in metrics.items()}
         for update in each.updates:
             arrays[f"delta {update.client}"] = update.delta
             arrays[f"gradient {update.client}"] = update.gradient or ri.Weights({})
@@ -184,7 +193,7 @@ def _own_wobble(example, observed):
         aggregator = nudge_bounds(example.recipe.aggregator)
         recipe = dataclasses.replace(example.recipe, aggregator=aggregator)
         cohorts = [[[(nudge(x), y) for x, y in client] for client in c] for c in example.cohorts]
-        nudged = Example(recipe, list(map(nudge, example.weights)), cohorts)
+        nudged = Example(recipe, list(map(nudge, example.weights)), cohorts, example.evaluates)
         starts = [
             dataclasses.replace(
                 each, start=dataclasses.replace(each.start, weights=each.start.weights.map(nudge))

@@ -22,7 +22,7 @@ from refimpl.layers import DEFAULT_NAMES
 pytestmark = pytest.mark.tff
 
 LONG = os.environ.get("REFIMPL_PROFILE") == "long"
-ARCHITECTURES = {"float64": 140, "float32": 60} if LONG else {"float64": 28, "float32": 14}
+ARCHITECTURES = {"float64": 140, "float32": 60} if LONG else {"float64": 26, "float32": 14}
 EXAMPLES = 54 if LONG else 14  # for each architecture
 
 
@@ -66,7 +66,7 @@ def draw_recipes(dtype, count):
 
 
 @st.composite
-def examples(draw, recipe, hostile):
+def examples(draw, recipe, hostile, evaluates):
     """`hostile` adds a batch of no rows to every cohort, and sometimes NaN or no clients."""
     recipe, rng = draw(strategies.with_rates(recipe)), np.random.default_rng(draw(strategies.seeds))
     cohorts = []
@@ -80,7 +80,9 @@ def examples(draw, recipe, hostile):
             if draw(st.integers(0, 9)) == 9:
                 cohort = []
         cohorts.append(cohort)
-    return agreement.Example(recipe, strategies.random_weights(recipe.model, rng), cohorts)
+    return agreement.Example(
+        recipe, strategies.random_weights(recipe.model, rng), cohorts, evaluates
+    )
 
 
 @dataclasses.dataclass
@@ -89,11 +91,11 @@ class Score:
     largest: dict = dataclasses.field(default_factory=dict)  # feature -> its largest gap
 
 
-def try_recipe(recipe, hostile, score):
+def try_recipe(recipe, index, score):
     import tff_backend as tb
 
     @settings(max_examples=EXAMPLES, phases=[Phase.generate], print_blob=True)  # small as drawn
-    @given(examples(recipe, hostile))
+    @given(examples(recipe, hostile=index % 3 == 0, evaluates=index % 3 == 1))
     def both_agree(example):
         observed = agreement.run(tb.TffBackend(example.recipe), example)
         expected = agreement.run_reference(example, observed)
@@ -120,7 +122,7 @@ def test_the_backends_agree(dtype, half, record_property):
     failures = []
     for index, recipe in enumerate(recipes):
         try:
-            try_recipe(recipe, index % 3 == 0, score)
+            try_recipe(recipe, index, score)
         except Exception:  # an hour's run should not stop at its first finding
             failures.append(traceback.format_exc())
             print(failures[-1])

@@ -21,8 +21,7 @@ def on_threads(
             yield _alone(work, shared, *client)
         return
     with ThreadPoolExecutor(threads) as pool:
-        submit: Callable[..., Any] = pool.submit
-        futures = (submit(_alone, work, shared, *client) for client in clients)
+        futures = (pool.submit(work, shared, *client) for client in clients)
         yield from _in_order(futures, ahead=4 * threads)
 
 
@@ -54,12 +53,13 @@ def _in_order(futures: Iterable[Any], ahead: int) -> Iterator[Any]:
     """At most `ahead` clients are started and not yet used, however large the cohort."""
     waiting: collections.deque[Any] = collections.deque()
     try:
-        for future in futures:
-            waiting.append(future)
-            if len(waiting) >= ahead:
+        with one_blas_thread:  # set here, since threadpoolctl lets only one thread change it
+            for future in futures:
+                waiting.append(future)
+                if len(waiting) >= ahead:
+                    yield waiting.popleft().result()
+            while waiting:
                 yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
     finally:
         for future in waiting:
             future.cancel()

@@ -16,9 +16,9 @@ def convolve(x: Array, kernel: Array, *, windows: Windows) -> Output:
 
     def backward(dy: Array) -> Array:
         """Each cell of the kernel hands dy·K[i, j]ᵀ back to the pixels that it touched."""
-        dx = filled(x, windows.image)
+        dx, transposed = filled(x, windows.image), kernel.swapaxes(2, 3).copy()
         for cell, (positions, pixels) in windows.taps.items():
-            share = product(_to_rows(dy[positions]), kernel[cell].T.copy())
+            share = product(_to_rows(dy[positions]), transposed[cell])
             dx[pixels] += _to_images(share, len(x))
         return dx
 
