@@ -23,7 +23,7 @@ from workloads import RATE, WORKLOADS, Workload
 import refimpl as ri
 
 HERE = Path(__file__).resolve().parent
-TURNS, TURN_SECONDS = 5, 0.25
+TURNS, TURN_SECONDS = 4, 0.25
 CHECKED = ("FedJAX", "TFF iterator")
 Command = list[str | Path]
 

@@ -296,6 +296,7 @@ def test_an_l1_penalty_has_no_slope_at_zero():
         ((3, 120, 300), (3, 300, 100)),
         ((19, 780), (780, 200)),
         ((19, 787), (787, 200)),
+        ((2, 5, 1), (1, 3)),
     ],
 )
 @pytest.mark.parametrize("cut", [False, True])

@@ -11,8 +11,12 @@ from refimpl.weights import Array
 
 def convolve(x: Array, kernel: Array, *, windows: Windows) -> Output:
     """y[r, c] = Σᵢⱼ x[r + i, c + j]·K[i, j], with no flip of the kernel, as in Keras."""
-    matrix = kernel.reshape(-1, kernel.shape[-1])
-    patches = _patches(windows.pad(x), windows)  # [rows, columns × batch, window × channels]
+    matrix, padded = kernel.reshape(-1, kernel.shape[-1]), windows.pad(x)
+    # Each is [rows, columns × batch, window × channels]. Without dilation there is only one.
+    patches = [(rows, _patches(padded[:, rows], windows)) for rows in windows.interleaved_rows]
+    y = np.empty((windows.positions[0], windows.positions[1] * len(x), matrix.shape[1]), x.dtype)
+    for rows, their_patches in patches:
+        product(their_patches, matrix, out=y[rows])
 
     def backward(dy: Array) -> Array:
         """Each cell of the kernel hands dy·K[i, j]ᵀ back to the pixels that it touched."""
@@ -24,10 +28,10 @@ def convolve(x: Array, kernel: Array, *, windows: Windows) -> Output:
 
     def gradient(dy: Array, dkernel: Array) -> None:
         """dK = patchesᵀ·dy, as for a dense layer."""
-        per_row = product(patches.transpose(0, 2, 1), _to_rows(dy))
-        per_row.sum(axis=0, out=dkernel.reshape(matrix.shape))
+        shares = (product(each.swapaxes(1, 2), _to_rows(dy)[rows]) for rows, each in patches)
+        dkernel[...] = np.reshape(sum(share.sum(axis=0) for share in shares), kernel.shape)
 
-    return _to_images(product(patches, matrix), len(x)), backward, gradient
+    return _to_images(y, len(x)), backward, gradient
 
 
 def _to_rows(images: Array) -> Array:
@@ -45,14 +49,12 @@ def _patches(x: Array, windows: Windows) -> Array:
     Only vertical strips, one window wide, are copied. Within a strip, each window is then one
     stretch of memory, so the overlapping patches are views (Cho and Brand 2017).
     """
-
-    def slide(array: Array, axis: int, along: int) -> Array:
-        view = sliding_window_view(array, windows.span[along], axis=axis)
-        return view.swapaxes(0, axis)[:: windows.strides[along], ..., :: windows.dilation[along]]
-
-    # [columns, height, batch, channels, j] -> [batch and columns, height, j, channels]
-    strips = np.ascontiguousarray(slide(x, axis=2, along=1).transpose(0, 2, 1, 4, 3))
-    strips = strips.reshape(-1, *strips.shape[2:])
-    # [rows, columns × batch, j, channels, i] -> [rows, columns × batch, i × j × channels]
-    patches = slide(strips, axis=1, along=0).transpose(0, 1, 4, 2, 3)
+    across = sliding_window_view(
+        x, windows.span[1], axis=2
+    )  # [batch, height, columns, channels, j]
+    across = across[:, :, :: windows.strides[1], :, :: windows.dilation[1]]
+    strips = np.ascontiguousarray(across.transpose(2, 0, 1, 4, 3))
+    strips = strips.reshape(-1, *strips.shape[2:])  # [columns × batch, height, j, channels]
+    down = sliding_window_view(strips, windows.size[0], axis=1)[:, :: windows.strides[0]]
+    patches = down.transpose(1, 0, 4, 2, 3)  # [rows, columns × batch, i, j, channels]
     return patches.reshape(*patches.shape[:2], -1)

@@ -19,6 +19,8 @@ _FEWEST_ROWS, _FEWEST_TERMS = 20, 128  # thinner pieces lose more than they gain
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """Of two matrices, or of stacks of them."""
     (rows, terms), columns = a.shape[-2:], b.shape[-1]
+    if terms == 1:  # a batch of one; matmul is several times slower at this
+        return np.multiply(a, b, out=out)
     if rows * terms * columns > _SMALL and _has_small_kernels():
         if size := _piece(rows, _SMALL // (terms * columns), _FEWEST_ROWS):
             cut = (*a.shape[:-2], -1, size)

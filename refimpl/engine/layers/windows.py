@@ -45,6 +45,12 @@ class Windows:
         return any(span > stride for span, stride in zip(self.span, self.strides, strict=True))
 
     @cached_property
+    def interleaved_rows(self) -> list[slice]:
+        """With dilation d, every d-th row makes an image on which the window's rows are adjacent."""
+        every = self.dilation[0]
+        return [slice(first, None, every) for first in range(min(every, self.positions[0]))]
+
+    @cached_property
     def taps(self) -> dict[tuple[int, ...], tuple[Index, Index]]:
         """For each cell of the window, row by row: (positions, pixels).
 
