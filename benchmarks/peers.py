@@ -23,8 +23,7 @@ from workloads import RATE, WORKLOADS, Workload
 import refimpl as ri
 
 HERE = Path(__file__).resolve().parent
-TURNS, TURN_SECONDS = 4, 0.25
-CHECKED = ("FedJAX", "TFF iterator")
+TURNS, TURN_SECONDS = 5, 0.25
 Command = list[str | Path]
 
 
@@ -82,7 +81,7 @@ class Contestant:
         return list(np.load(self.output).values())
 
 
-def write_job(folder: Path, name: str, workload: Workload) -> None:
+def write_job(folder: Path, name: str, workload: Workload) -> ri.Weights:
     fields = ("strides", "padding", "pool_size", "activation")
     layers = [
         {"kind": type(layer).__name__}
@@ -94,6 +93,7 @@ def write_job(folder: Path, name: str, workload: Workload) -> None:
     (x, y), start = workload.data(), ri.initial_weights(workload.model)
     np.savez(folder / "data.npz", x=x, y=y)
     np.savez(folder / "start.npz", *start)
+    return start
 
 
 def sgemm_rate() -> float:
@@ -102,16 +102,10 @@ def sgemm_rate() -> float:
     return 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10))
 
 
-def verdict(workload: Workload, weights: list[np.ndarray]) -> str:
-    trace = ri.Trace(ri.initial_weights(workload.model))
-    trace.add(workload.cohort(), weights)
-    return ri.check(trace, workload.recipe()).verdict
-
-
 def race(name: str, commands: dict[str, Command], rate: float) -> None:
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        write_job(Path(folder), name, workload)
+        start = write_job(Path(folder), name, workload)
         field = {who: Contestant(command, Path(folder), who) for who, command in commands.items()}
         for contestant in field.values():
             stack.enter_context(contestant.process)
@@ -122,14 +116,18 @@ def race(name: str, commands: dict[str, Command], rate: float) -> None:
         peaks = {who: contestant.peak_megabytes() for who, contestant in field.items()}
         weights = {who: contestant.weights() for who, contestant in field.items()}
 
+    def largest(first: list[np.ndarray], second: list[np.ndarray]) -> float:
+        return max(float(abs(a - b).max()) for a, b in zip(first, second, strict=True))
+
     times = {who: statistics.median(contestant.seconds) for who, contestant in field.items()}
-    tff = min(times["TFF iterator"], times["TFF reduce"])
+    tff, reference = min(times["TFF iterator"], times["TFF reduce"]), weights["TFF iterator"]
+    update = largest(reference, start.to_list())
     for who, seconds in times.items():
         print(
             f"{name:<13}{who:<14}{seconds * 1e3:9.1f}"
             f"{tff / seconds:8.2f}x{times['FedJAX'] / seconds:9.2f}x"
             f"{workload.operations() / rate / seconds:9.0%}{peaks[who]:9.0f}"
-            f"  {verdict(workload, weights[who]) if who in CHECKED else ''}",
+            f"{largest(weights[who], reference) / update:14.0e}",
             flush=True,
         )
 
@@ -139,7 +137,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--python", default="3.13", help="for FedJAX and the newest NumPy")
     flags, limit = parser.parse_args(), sgemm_rate()
-    print(f"SGEMM runs at {limit / 1e9:.0f} GFLOP/s.")
-    print(f"{'':27}{'ms':>9}{'vs TFF':>9}{'vs FedJAX':>10}{'of SGEMM':>9}{'peak MB':>9}  check")
+    print(f"SGEMM runs at {limit / 1e9:.0f} GFLOP/s. The gap is to TFF's weights, over its update.")
+    print(f"{'':27}{'ms':>9}{'vs TFF':>9}{'vs FedJAX':>10}{'of SGEMM':>9}{'peak MB':>9}{'gap':>14}")
     for each in flags.workloads:
         race(each, contestants(flags.python), limit)

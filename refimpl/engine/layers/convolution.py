@@ -49,9 +49,7 @@ def _patches(x: Array, windows: Windows) -> Array:
     Only vertical strips, one window wide, are copied. Within a strip, each window is then one
     stretch of memory, so the overlapping patches are views (Cho and Brand 2017).
     """
-    across = sliding_window_view(
-        x, windows.span[1], axis=2
-    )  # [batch, height, columns, channels, j]
+    across = sliding_window_view(x, windows.span[1], axis=2)
     across = across[:, :, :: windows.strides[1], :, :: windows.dilation[1]]
     strips = np.ascontiguousarray(across.transpose(2, 0, 1, 4, 3))
     strips = strips.reshape(-1, *strips.shape[2:])  # [columns × batch, height, j, channels]

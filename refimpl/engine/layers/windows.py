@@ -46,7 +46,7 @@ class Windows:
 
     @cached_property
     def interleaved_rows(self) -> list[slice]:
-        """With dilation d, every d-th row makes an image on which the window's rows are adjacent."""
+        """With dilation d, the window's rows are adjacent in an image of every d-th row."""
         every = self.dilation[0]
         return [slice(first, None, every) for first in range(min(every, self.positions[0]))]
 
