@@ -105,6 +105,10 @@ def unwrap(aggregator: Aggregator) -> tuple[list[Guard], Mean | Rule]:
     return guards, aggregator
 
 
+def clips(aggregator: Aggregator) -> bool:
+    return any(isinstance(guard, Clipping) for guard in unwrap(aggregator)[0])
+
+
 def initial_estimates(aggregator: Aggregator) -> dict[str, float]:
     return {
         guard.name: guard.norm.initial_estimate

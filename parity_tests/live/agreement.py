@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 import refimpl as ri
-from refimpl.aggregators import unwrap
+from refimpl.aggregators import clips
 from refimpl.checking import tolerances
 from refimpl.engine.layers import activations, pooling
 from refimpl.engine.layers.convolution import convolve
@@ -24,7 +24,7 @@ class Example:
 
     @property
     def clips(self):
-        return any(isinstance(guard, ri.Clipping) for guard in unwrap(self.recipe.aggregator)[0])
+        return clips(self.recipe.aggregator)
 
     @property
     def free_running(self):

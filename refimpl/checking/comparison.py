@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.aggregators import Clipping, unwrap
+from refimpl.aggregators import clips
 from refimpl.backend import RoundResult
 from refimpl.checking import tolerances
 from refimpl.optimizers import SGD, Adagrad, RMSprop
@@ -115,8 +115,8 @@ def allowances(
 
 
 def float64_allowance(recipe: Recipe, w: Array) -> float:
-    clips = any(isinstance(guard, Clipping) for guard in unwrap(recipe.aggregator)[0])
-    allowed = tolerances.WEIGHTS_AFTER_CLIPPING if clips else tolerances.WEIGHTS["float64"]
+    clipped = clips(recipe.aggregator)
+    allowed = tolerances.WEIGHTS_AFTER_CLIPPING if clipped else tolerances.WEIGHTS["float64"]
     return allowed * max(1.0, peak(w))
 
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from refimpl.aggregators import Clipping, unwrap
+from refimpl.aggregators import clips
 from refimpl.backend import Backend, Cohort, RoundResult, State
 from refimpl.checking import tolerances
 from refimpl.checking.comparison import TensorGap, compare_update, worst_of
@@ -37,8 +37,9 @@ class Lockstep:
         self.backends, self.recipe = (reference, other), reference.recipe
         start = reference.initialize(weights)
         self.states = start, other.initialize(start.weights)
-        clips = any(isinstance(guard, Clipping) for guard in unwrap(self.recipe.aggregator)[0])
-        self.free_running = self.recipe.model.dtype == "float64" and not clips
+        self.free_running = self.recipe.model.dtype == "float64" and not clips(
+            self.recipe.aggregator
+        )
 
     def next(self, cohort: Cohort) -> PairedRound:
         """`cohort` must be one that can be read more than once."""
