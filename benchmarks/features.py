@@ -11,7 +11,8 @@ from workloads import Workload, classifier, conv
 
 import refimpl as ri
 import tff_backend as tb
-from refimpl import regularizers, zoo
+from refimpl import zoo
+from refimpl.descriptions import regularizers
 
 Case = tuple[str, Any, Any]  # (name, recipe, cohort)
 

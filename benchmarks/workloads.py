@@ -6,7 +6,7 @@ import numpy as np
 
 import refimpl as ri
 from refimpl import zoo
-from refimpl.layers import Layer
+from refimpl.descriptions.layers import Layer
 from refimpl.weights import Array
 
 RATE = 0.02

@@ -10,7 +10,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import refimpl as ri
-from refimpl.regularizers import L1L2
+from refimpl.descriptions.regularizers import L1L2
 
 seeds = st.integers(0, 2**32 - 1)
 rarely = st.sampled_from([False, False, False, True])

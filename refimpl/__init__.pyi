@@ -1,12 +1,5 @@
 # The public names. "X as X" is how a stub says that it exports X.
-from . import initializers as initializers, regularizers as regularizers, zoo as zoo
-from .aggregators import (
-    AdaptiveNorm as AdaptiveNorm,
-    Clipping as Clipping,
-    Mean as Mean,
-    Zeroing as Zeroing,
-    robust_aggregator as robust_aggregator,
-)
+from . import zoo as zoo
 from .backend import (
     Backend as Backend,
     ClientUpdate as ClientUpdate,
@@ -14,30 +7,24 @@ from .backend import (
     RoundResult as RoundResult,
     State as State,
 )
-from .checking.check import check as check
-from .checking.diff import diff as diff
-from .checking.doctor import doctor as doctor
-from .checking.trace import Trace as Trace
+from .checking.check.check import check as check
+from .checking.check.trace import Trace as Trace
+from .checking.diff.diff import diff as diff
+from .checking.doctor.doctor import doctor as doctor
 from .data import partition as partition
 from .data.cohorts import sample_cohort as sample_cohort
 from .data.digits import load_digits as load_digits
 from .data.examples import Examples as Examples
 from .data.loading import load_clients as load_clients
-from .engine.inference import predict as predict
-from .engine.initial_weights import initial_weights as initial_weights
-from .engine.numpy_backend import NumpyBackend as NumpyBackend
-from .errors import InputError as InputError
-from .files.checkpoints import (
-    load_checkpoint as load_checkpoint,
-    save_checkpoint as save_checkpoint,
+from .descriptions import initializers as initializers, regularizers as regularizers
+from .descriptions.aggregators import (
+    AdaptiveNorm as AdaptiveNorm,
+    Clipping as Clipping,
+    Mean as Mean,
+    Zeroing as Zeroing,
+    robust_aggregator as robust_aggregator,
 )
-from .files.logs import open_log as open_log
-from .files.models import (
-    load_model as load_model,
-    load_weights as load_weights,
-    save_model as save_model,
-)
-from .layers import (
+from .descriptions.layers import (
     Activation as Activation,
     AveragePooling2D as AveragePooling2D,
     BatchNormalization as BatchNormalization,
@@ -57,14 +44,14 @@ from .layers import (
     Reshape as Reshape,
     Softmax as Softmax,
 )
-from .losses import (
+from .descriptions.losses import (
     BinaryCrossentropy as BinaryCrossentropy,
     CategoricalCrossentropy as CategoricalCrossentropy,
     MeanSquaredError as MeanSquaredError,
     SparseCategoricalCrossentropy as SparseCategoricalCrossentropy,
 )
-from .model import Model as Model
-from .optimizers import (
+from .descriptions.model import Model as Model
+from .descriptions.optimizers import (
     SGD as SGD,
     Adagrad as Adagrad,
     Adam as Adam,
@@ -72,9 +59,13 @@ from .optimizers import (
     RMSprop as RMSprop,
     Yogi as Yogi,
 )
-from .recipes import FedAvg as FedAvg, FedProx as FedProx, FedSGD as FedSGD, MimeLite as MimeLite
-from .report.history import History as History
-from .schedules import (
+from .descriptions.recipes import (
+    FedAvg as FedAvg,
+    FedProx as FedProx,
+    FedSGD as FedSGD,
+    MimeLite as MimeLite,
+)
+from .descriptions.schedules import (
     CosineDecay as CosineDecay,
     ExponentialDecay as ExponentialDecay,
     InverseTimeDecay as InverseTimeDecay,
@@ -82,5 +73,20 @@ from .schedules import (
     PerBatch as PerBatch,
     PiecewiseConstantDecay as PiecewiseConstantDecay,
 )
+from .engine.inference import predict as predict
+from .engine.initial_weights import initial_weights as initial_weights
+from .engine.numpy_backend import NumpyBackend as NumpyBackend
+from .errors import InputError as InputError
+from .files.checkpoints import (
+    load_checkpoint as load_checkpoint,
+    save_checkpoint as save_checkpoint,
+)
+from .files.logs import open_log as open_log
+from .files.models import (
+    load_model as load_model,
+    load_weights as load_weights,
+    save_model as save_model,
+)
+from .report.history import History as History
 from .tf_random.shuffle import tf_shuffle as tf_shuffle
 from .weights import Weights as Weights

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from refimpl.descriptions.recipes import Recipe
 from refimpl.display import Displayed
-from refimpl.recipes import Recipe
 from refimpl.weights import Array, Weights
 
 Batch = tuple[Array, Array]  # (x, y)

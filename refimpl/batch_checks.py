@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch, Cohort
+from refimpl.descriptions.layers import Embedding
+from refimpl.descriptions.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, brief
-from refimpl.layers import Embedding
-from refimpl.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
-from refimpl.model import Model
 from refimpl.weight_checks import as_numbers
 from refimpl.weights import Array
 

@@ -13,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from refimpl.backend import ClientUpdate, Evaluation, RoundResult, State
-from refimpl.description import Description
-from refimpl.model import Model
+from refimpl.descriptions.fields import Description
+from refimpl.descriptions.model import Model
 from refimpl.weights import Array, Weights
 
 MAX_ROWS = 40

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.aggregators import initial_estimates
 from refimpl.backend import ClientUpdate, OptimizerState, State
+from refimpl.descriptions.aggregators import initial_estimates
+from refimpl.descriptions.model import Model, Parameter
+from refimpl.descriptions.optimizers import Optimizer, slot_names
+from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.errors import InputError, brief, check_kind, check_number
-from refimpl.model import Model, Parameter
-from refimpl.optimizers import Optimizer, slot_names
-from refimpl.recipes import MimeLite, Recipe
 from refimpl.weights import Array, Weights
 
 

@@ -2,10 +2,18 @@
 
 from collections.abc import Callable
 
-from refimpl.initializers import LecunNormal
-from refimpl.layers import Conv2D, Dense, Flatten, Layer, MaxPooling2D, Reshape, Softmax
-from refimpl.model import Model
-from refimpl.shapes import Shape
+from refimpl.descriptions.initializers import LecunNormal
+from refimpl.descriptions.layers import (
+    Conv2D,
+    Dense,
+    Flatten,
+    Layer,
+    MaxPooling2D,
+    Reshape,
+    Softmax,
+)
+from refimpl.descriptions.model import Model
+from refimpl.descriptions.shapes import Shape
 
 IMAGE = (28, 28, 1)
 

@@ -6,9 +6,9 @@ load_tff()
 
 from tff_backend.backend import TffBackend  # noqa: E402
 from tff_backend.datasets import to_batches, to_clients, to_examples  # noqa: E402
-from tff_backend.doctor import doctor  # noqa: E402
 from tff_backend.from_keras import from_keras, from_keras_optimizer  # noqa: E402
-from tff_backend.probing import probe  # noqa: E402
+from tff_backend.inspection.doctor import doctor  # noqa: E402
+from tff_backend.inspection.probing import probe  # noqa: E402
 from tff_backend.recording import record  # noqa: E402
 from tff_backend.runtime import safe_runtime  # noqa: E402
 from tff_backend.to_keras import set_keras_weights, to_keras  # noqa: E402

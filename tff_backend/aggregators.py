@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow_federated as tff
 
-from refimpl.aggregators import AdaptiveNorm, Clipping, Mean, unwrap
-from refimpl.recipes import Recipe
+from refimpl.descriptions.aggregators import AdaptiveNorm, Clipping, Mean, unwrap
+from refimpl.descriptions.recipes import Recipe
 from tff_backend.gathering import Gathering
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from refimpl.aggregators import Mean, initial_estimates, unwrap
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
-from refimpl.recipes import MimeLite, Recipe, check_recipe
+from refimpl.descriptions.aggregators import Mean, initial_estimates, unwrap
+from refimpl.descriptions.recipes import MimeLite, Recipe, check_recipe
 from refimpl.weight_checks import check_state, check_update, check_weights, copy_start_weights
 from tff_backend import metrics
 from tff_backend.aggregators import read_estimates, read_measurements, write_estimates

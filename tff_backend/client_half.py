@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from refimpl.backend import ClientUpdate, State
-from refimpl.recipes import MimeLite, Recipe
+from refimpl.descriptions.recipes import MimeLite, Recipe
 from tff_backend import metrics
 from tff_backend.feeding import Feed, in_groups
 from tff_backend.gathering import unstack

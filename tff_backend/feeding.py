@@ -11,8 +11,8 @@ import tensorflow as tf
 from refimpl import seeds
 from refimpl.backend import Cohort
 from refimpl.batch_checks import check_batches, clients_of
+from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError
-from refimpl.recipes import Recipe
 from tff_backend.tff_models import takes_seed
 
 _CLIENTS_AT_ONCE = 16  # when gathering, which copies all it has for each further client

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from refimpl import optimizers, schedules
+from refimpl.descriptions import optimizers, schedules
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, brief
 from refimpl.files.keras_config import model_from_config
-from refimpl.model import Model
 from refimpl.weight_checks import check_weights
 from refimpl.weights import Weights
 from tff_backend.keras_modes import back_to_eager

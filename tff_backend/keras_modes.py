@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from refimpl.layers import DEFAULT_NAMES
+from refimpl.descriptions.layers import DEFAULT_NAMES
 
 
 def back_to_eager(keras_model: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from refimpl.backend import Metrics
-from refimpl.losses import MeanSquaredError
-from refimpl.recipes import Recipe
+from refimpl.descriptions.losses import MeanSquaredError
+from refimpl.descriptions.recipes import Recipe
 
 _COUNTS = ("num_examples", "num_batches")
 

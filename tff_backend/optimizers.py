@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from refimpl.optimizers import Optimizer, Yogi
-from refimpl.recipes import Recipe
-from refimpl.schedules import PerBatch
+from refimpl.descriptions.optimizers import Optimizer, Yogi
+from refimpl.descriptions.recipes import Recipe
+from refimpl.descriptions.schedules import PerBatch
 from tff_backend.schedules import rate_tensor
 
 _stock = tff.learning.optimizers

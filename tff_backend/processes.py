@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from refimpl.aggregators import Aggregator, Clipping, Mean, Zeroing
-from refimpl.layers import Dropout
-from refimpl.optimizers import SGD
-from refimpl.recipes import FedSGD, MimeLite, Recipe
-from refimpl.schedules import PerBatch
+from refimpl.descriptions.aggregators import Aggregator, Clipping, Mean, Zeroing
+from refimpl.descriptions.layers import Dropout
+from refimpl.descriptions.optimizers import SGD
+from refimpl.descriptions.recipes import FedSGD, MimeLite, Recipe
+from refimpl.descriptions.schedules import PerBatch
 from tff_backend.aggregators import mean_factory, tff_aggregator, with_total_weight
 from tff_backend.feeding import Feed
 from tff_backend.gathering import Gathering, gather, gathering_process

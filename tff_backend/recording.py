@@ -9,9 +9,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.batch_checks import clients_of
-from refimpl.checking.trace import Trace
+from refimpl.checking.check.trace import Trace
+from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError, brief
-from refimpl.recipes import Recipe
 from tff_backend.datasets import to_batches
 from tff_backend.feeding import to_dataset
 from tff_backend.runtime import safe_runtime

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from refimpl import schedules
 from refimpl.backend import State
-from refimpl.recipes import Recipe
+from refimpl.descriptions import schedules
+from refimpl.descriptions.recipes import Recipe
 from tff_backend.to_keras import keras_twin
 
 

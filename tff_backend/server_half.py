@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from refimpl.aggregators import Mean, Rule, unwrap
 from refimpl.backend import ClientUpdate, RoundResult, State
-from refimpl.recipes import MimeLite, Recipe
+from refimpl.descriptions.aggregators import Mean, Rule, unwrap
+from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.weight_checks import check_delta
 from tff_backend import metrics
 from tff_backend.aggregators import read_estimates, read_measurements, write_estimates

@@ -9,8 +9,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.backend import OptimizerState, State
-from refimpl.optimizers import Optimizer, slot_names
-from refimpl.recipes import MimeLite, Recipe
+from refimpl.descriptions.optimizers import Optimizer, slot_names
+from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.weights import Array, Weights
 from tff_backend.schedules import round_rates
 from tff_backend.tff_models import weight_names

@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from refimpl import losses
-from refimpl.layers import BatchNormalization, Conv2D, Dropout, Layer, MaxPooling2D
-from refimpl.recipes import Recipe
+from refimpl.descriptions import losses
+from refimpl.descriptions.layers import BatchNormalization, Conv2D, Dropout, Layer, MaxPooling2D
+from refimpl.descriptions.recipes import Recipe
 from tff_backend.to_keras import keras_layer, keras_twin
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from refimpl.descriptions.layers import BatchNormalization, Layer
+from refimpl.descriptions.model import Model, Parameter
 from refimpl.errors import InputError
-from refimpl.layers import BatchNormalization, Layer
-from refimpl.model import Model, Parameter
 from refimpl.weight_checks import check_arrays, check_weights
 from tff_backend.keras_modes import back_to_eager
 

@@ -8,8 +8,8 @@ import pytest
 import refimpl as ri
 from parity_tests.small import MSE, digits_cohort
 from refimpl import zoo
-from refimpl.checking.comparison import compare_update
-from refimpl.checking.replay import judge_round
+from refimpl.checking.judge.comparison import compare_update
+from refimpl.checking.judge.replay import judge_round
 
 COHORT = digits_cohort()
 CNN = zoo.cnn((8, 8, 1))

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import refimpl as ri
 from parity_tests import oracles, strategies
 from parity_tests.small import MSE, gradient
+from refimpl.descriptions.regularizers import L1L2
 from refimpl.engine.layers import products
-from refimpl.regularizers import L1L2
 
 many = settings(max_examples=3 * settings().max_examples)
 

@@ -7,7 +7,7 @@ import pytest
 
 import refimpl as ri
 from parity_tests.small import MSE, gradient
-from refimpl import initializers
+from refimpl.descriptions import initializers
 from refimpl.tf_random.philox import Stream
 
 

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 import refimpl as ri
-from refimpl.aggregators import clips
-from refimpl.checking import tolerances
+from refimpl.checking.judge import tolerances
+from refimpl.descriptions.aggregators import clips
 from refimpl.engine.layers import activations, pooling
 from refimpl.engine.layers.convolution import convolve
 from refimpl.engine.layers.dense import dense

@@ -6,8 +6,8 @@ from hypothesis import given, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies
-from refimpl import initializers
-from refimpl.checking import tolerances
+from refimpl.checking.judge import tolerances
+from refimpl.descriptions import initializers
 from refimpl.engine.schedules import rate_at
 
 pytestmark = pytest.mark.tff

@@ -16,8 +16,8 @@ from hypothesis import Phase, given, settings, strategies as st
 import refimpl as ri
 from parity_tests import strategies
 from parity_tests.live import agreement
-from refimpl.aggregators import unwrap
-from refimpl.layers import DEFAULT_NAMES
+from refimpl.descriptions.aggregators import unwrap
+from refimpl.descriptions.layers import DEFAULT_NAMES
 
 pytestmark = pytest.mark.tff
 

@@ -8,7 +8,7 @@ import pytest
 import refimpl as ri
 from parity_tests import strategies
 from parity_tests.live import agreement
-from refimpl.checking.lockstep import Lockstep
+from refimpl.checking.judge.lockstep import Lockstep
 
 pytestmark = pytest.mark.tff
 

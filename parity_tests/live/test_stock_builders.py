@@ -10,7 +10,7 @@ import pytest
 
 import refimpl as ri
 from parity_tests.small import MSE, line
-from refimpl.checking import tolerances
+from refimpl.checking.judge import tolerances
 
 pytestmark = pytest.mark.tff
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from refimpl.checking.check import check
-from refimpl.checking.trace import Trace
+from refimpl.checking.check.check import check
+from refimpl.checking.check.trace import Trace
 from refimpl.cli.output import console, json_option, print_json, report_option
 from refimpl.errors import InputError
 

@@ -13,10 +13,10 @@ from refimpl.data.choices import MISSING, Choices
 from refimpl.data.clients import EVERYONE, Clients
 from refimpl.data.examples import Examples
 from refimpl.data.federation import Federation, load_federation
+from refimpl.descriptions.layers import Embedding, Rescaling
+from refimpl.descriptions.model import Model
+from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
-from refimpl.layers import Embedding, Rescaling
-from refimpl.model import Model
-from refimpl.shapes import Shape
 
 _CLIENTS = 10
 

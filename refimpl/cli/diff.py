@@ -6,13 +6,13 @@ from pathlib import Path
 import click
 
 from refimpl import zoo
-from refimpl.checking.diff import diff
+from refimpl.checking.diff.diff import diff
 from refimpl.cli.output import console, json_option, print_json
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
 from refimpl.files.atomic import check_writable, replacing
 from refimpl.files.models import check_savable, load_model, save_model
 from refimpl.files.npz import write_arrays
-from refimpl.model import Model
 from refimpl.weights import Weights
 
 _FILE = click.Path(exists=True, path_type=Path)

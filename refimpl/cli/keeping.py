@@ -12,10 +12,10 @@ import click
 from refimpl.backend import State
 from refimpl.cli.groups import option_group
 from refimpl.cli.output import console
+from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError
 from refimpl.files.checkpoints import load_checkpoint, save_checkpoint
 from refimpl.files.logs import open_log
-from refimpl.recipes import Recipe
 
 _RUNNING_PER_SAVING = 20  # so checkpoints take at most a twentieth of the run
 

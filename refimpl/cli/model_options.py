@@ -5,16 +5,17 @@ from pathlib import Path
 
 import click
 
-from refimpl import losses, zoo
-from refimpl.checking.doctor import suitable_loss
-from refimpl.checking.health.engine_patient import final_squashes
+from refimpl import zoo
+from refimpl.checking.doctor.doctor import suitable_loss
+from refimpl.checking.doctor.numpy_model import final_squashes
 from refimpl.cli.data_options import DataOptions
 from refimpl.cli.groups import option_group
 from refimpl.data.federation import Federation
+from refimpl.descriptions import losses
+from refimpl.descriptions.layers import Dense, Softmax
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
 from refimpl.files.models import LAYOUTS, load_model, load_weights
-from refimpl.layers import Dense, Softmax
-from refimpl.model import Model
 from refimpl.weights import Weights
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from refimpl.checking.lockstep import Lockstep, PairedRound
+from refimpl.checking.judge.lockstep import Lockstep, PairedRound
 from refimpl.cli.data_options import DataOptions, data_options
 from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import console, json_option, print_json, report_option

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from refimpl import aggregators, optimizers, recipes, schedules
 from refimpl.cli.groups import option_group
 from refimpl.cli.model_options import Problem
+from refimpl.descriptions import aggregators, optimizers, recipes, schedules
 from refimpl.errors import InputError
 
 _ALGORITHMS: dict[str, Any] = {

@@ -9,7 +9,7 @@ from refimpl.backend import RoundResult
 from refimpl.checking.findings import listing
 from refimpl.cli.output import console
 from refimpl.data.federation import Federation
-from refimpl.recipes import Recipe
+from refimpl.descriptions.recipes import Recipe
 from refimpl.summaries import short
 
 Columns = Mapping[str, tuple[str, str]]  # a row's key -> (its heading, its format)

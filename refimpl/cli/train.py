@@ -15,11 +15,11 @@ from refimpl.cli.output import json_option, print_json, report_option
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
 from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, round_row, run_facts
+from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.models import check_savable, save_model
-from refimpl.recipes import Recipe
 from refimpl.report.history import History
 
 _COLUMNS = {

@@ -9,7 +9,7 @@ from refimpl.data.choices import Choices
 from refimpl.data.cohorts import LazyClients
 from refimpl.data.examples import Examples
 from refimpl.data.scaling import Scaling
-from refimpl.shapes import Shape
+from refimpl.descriptions.shapes import Shape
 
 EVERYONE = "all"  # the one client of data that names none
 

@@ -15,8 +15,8 @@ from refimpl.data.labels import class_numbers
 from refimpl.data.loading import fit_scaling, scaled, scaled_like, within_memory
 from refimpl.data.sources import open_source
 from refimpl.data.splits import choose_split, test_split
+from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
-from refimpl.shapes import Shape
 from refimpl.weights import Array
 
 Deal = Callable[[Clients], Mapping[Any, Examples]]  # the clients as found → as they shall be

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from refimpl.aggregators import AdaptiveNorm, Clipping, Guard, Mean, unwrap
 from refimpl.backend import State
+from refimpl.descriptions.aggregators import AdaptiveNorm, Clipping, Guard, Mean, unwrap
 from refimpl.engine.broadcast import Broadcast
 from refimpl.engine.fedavg import WeightedMean
 from refimpl.weight_checks import check_delta

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from refimpl import seeds
 from refimpl.backend import OptimizerState
+from refimpl.descriptions.recipes import Recipe
+from refimpl.descriptions.schedules import PerBatch
 from refimpl.engine.layout import Layout, size_of
 from refimpl.engine.network import Network
 from refimpl.engine.schedules import rate_at
 from refimpl.engine.steps import Step
-from refimpl.recipes import Recipe
-from refimpl.schedules import PerBatch
 from refimpl.weights import Array
 
 

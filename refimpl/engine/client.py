@@ -7,12 +7,12 @@ import numpy as np
 
 from refimpl.backend import Batch, Metrics
 from refimpl.batch_checks import check_batches
+from refimpl.descriptions.recipes import FedAvg, FedProx, FedSGD
 from refimpl.engine.broadcast import Broadcast
 from refimpl.engine.descent import Descent
 from refimpl.engine.fedavg import WeightedMean, client_weight, is_finite, train_client
 from refimpl.engine.metrics import Tally
 from refimpl.engine.network import Network
-from refimpl.recipes import FedAvg, FedProx, FedSGD
 from refimpl.weights import Array
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from refimpl.backend import OptimizerState
+from refimpl.descriptions.optimizers import Optimizer, slot_names
 from refimpl.engine.layout import Layout
 from refimpl.engine.optimizers import RULES
-from refimpl.optimizers import Optimizer, slot_names
 from refimpl.weights import Array
 
 _BLOCK = 2**16  # weights at a time, so that a rule's temporaries stay in the cache

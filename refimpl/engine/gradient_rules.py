@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from refimpl.descriptions.recipes import FedProx
 from refimpl.engine.broadcast import Broadcast
-from refimpl.recipes import FedProx
 from refimpl.weights import Array
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from refimpl.backend import Batch
 from refimpl.batch_checks import check_inputs
+from refimpl.descriptions.losses import Loss
+from refimpl.descriptions.model import Model
 from refimpl.engine.losses import loss_and_gradient
 from refimpl.engine.metrics import Tally
 from refimpl.engine.steps import layer_steps, pool_early
 from refimpl.errors import check_kind
-from refimpl.losses import Loss
-from refimpl.model import Model
 from refimpl.weight_checks import check_weights
 from refimpl.weights import Array
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from refimpl import initializers
+from refimpl.descriptions import initializers
+from refimpl.descriptions.model import Model
+from refimpl.descriptions.shapes import Shape
 from refimpl.errors import check_count
-from refimpl.model import Model
-from refimpl.shapes import Shape
 from refimpl.tf_random import distributions, philox
 from refimpl.weights import Array, Weights
 

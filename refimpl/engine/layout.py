@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refimpl.model import Model, Parameter
+from refimpl.descriptions.model import Model, Parameter
 from refimpl.weights import Array, Weights
 
 

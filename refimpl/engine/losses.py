@@ -6,7 +6,7 @@ So a confidently wrong example teaches nothing. Plain Keras recovers the logits 
 
 import numpy as np
 
-from refimpl import losses
+from refimpl.descriptions import losses
 from refimpl.engine.layers.activations import sigmoid
 from refimpl.weights import Array
 

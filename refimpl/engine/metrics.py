@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refimpl import losses
 from refimpl.backend import Metrics
+from refimpl.descriptions import losses
 from refimpl.weights import Array
 
 

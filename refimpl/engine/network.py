@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from refimpl.descriptions.losses import Loss
 from refimpl.engine import losses, penalties
 from refimpl.engine.layers.dropout import Moment, dropout
 from refimpl.engine.layout import Layout
 from refimpl.engine.metrics import Tally
 from refimpl.engine.steps import Step
-from refimpl.losses import Loss
 from refimpl.weights import Array
 
 

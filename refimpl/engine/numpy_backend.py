@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refimpl.aggregators import initial_estimates
 from refimpl.backend import Batch, ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
 from refimpl.batch_checks import check_batches, clients_of
+from refimpl.descriptions.aggregators import initial_estimates
+from refimpl.descriptions.losses import Loss
+from refimpl.descriptions.recipes import MimeLite, Recipe, check_recipe
 from refimpl.engine import parallel
 from refimpl.engine.broadcast import Broadcast
 from refimpl.engine.client import Upload, run_client
@@ -22,8 +24,6 @@ from refimpl.engine.server import run_server
 from refimpl.engine.steps import layer_steps, pool_early
 from refimpl.engine.threads import one_blas_thread, threads_worth_using
 from refimpl.errors import check_count
-from refimpl.losses import Loss
-from refimpl.recipes import MimeLite, Recipe, check_recipe
 from refimpl.weight_checks import check_state, check_update, copy_start_weights
 
 Result = TypeVar("Result")

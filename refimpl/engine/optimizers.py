@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, Yogi
+from refimpl.descriptions.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, Yogi
 from refimpl.weights import Array
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from refimpl import schedules
+from refimpl.descriptions import schedules
 
 
 def rate_at(rate: schedules.Rate | schedules.PerBatch, step: int, batch: int = 0) -> float:

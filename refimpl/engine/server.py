@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 from refimpl.backend import RoundResult, State
+from refimpl.descriptions.recipes import MimeLite
 from refimpl.engine.aggregation import Aggregation
 from refimpl.engine.broadcast import Broadcast
 from refimpl.engine.client import Upload
@@ -11,7 +12,6 @@ from refimpl.engine.descent import Descent
 from refimpl.engine.fedavg import WeightedMean, server_step
 from refimpl.engine.metrics import Tally
 from refimpl.engine.schedules import rate_at
-from refimpl.recipes import MimeLite
 from refimpl.weights import Array
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from refimpl import layers
+from refimpl.descriptions import layers
+from refimpl.descriptions.model import Model
 from refimpl.engine.layers import Output, activations, normalization, pooling
 from refimpl.engine.layers.convolution import convolve
 from refimpl.engine.layers.dense import add_bias, dense, reshape
 from refimpl.engine.layers.dropout import dropout
 from refimpl.engine.layers.embedding import embed
 from refimpl.engine.layers.windows import Windows
-from refimpl.model import Model
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from refimpl.model import Model
+from refimpl.descriptions.model import Model
 
 # With fewer multiplications in a batch's forward pass, threads only queue for Python's lock.
 _WORTH_THREADS = 6_000_000

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from refimpl.backend import OptimizerState, State
+from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.errors import InputError, check_count
 from refimpl.files.archive import Archive, read_archive, write_archive
 from refimpl.files.descriptions import differences, from_json, to_json
 from refimpl.files.reading import FilePath, naming, reporting_damage
-from refimpl.recipes import Recipe, check_recipe
 from refimpl.weight_checks import check_state
 from refimpl.weights import Array, Weights
 

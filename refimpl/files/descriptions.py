@@ -5,16 +5,16 @@ import math
 from collections.abc import Iterator
 from typing import Any, NoReturn, get_args
 
-from refimpl import aggregators
+from refimpl.descriptions import aggregators
+from refimpl.descriptions.initializers import Initializer
+from refimpl.descriptions.layers import DEFAULT_NAMES
+from refimpl.descriptions.losses import Loss
+from refimpl.descriptions.model import Model
+from refimpl.descriptions.optimizers import Optimizer
+from refimpl.descriptions.recipes import Recipe
+from refimpl.descriptions.regularizers import L1L2
+from refimpl.descriptions.schedules import PerBatch, Schedule
 from refimpl.errors import InputError, brief
-from refimpl.initializers import Initializer
-from refimpl.layers import DEFAULT_NAMES
-from refimpl.losses import Loss
-from refimpl.model import Model
-from refimpl.optimizers import Optimizer
-from refimpl.recipes import Recipe
-from refimpl.regularizers import L1L2
-from refimpl.schedules import PerBatch, Schedule
 
 MAX_DEPTH = 32  # a recipe's deepest part, a layer's initializer, lies at 4
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from refimpl.descriptions.layers import Embedding
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, brief
 from refimpl.files.keras_chain import Entry, chain, class_of
 from refimpl.files.keras_layers import check_off, layer_from_entry
 from refimpl.files.reading import naming, reporting_damage
-from refimpl.layers import Embedding
-from refimpl.model import Model
 
 
 def model_from_config(

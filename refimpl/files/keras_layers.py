@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from refimpl import initializers, layers
+from refimpl.descriptions import initializers, layers
+from refimpl.descriptions.regularizers import L1L2
 from refimpl.errors import InputError, brief
 from refimpl.files.keras_chain import Entry, class_of
-from refimpl.regularizers import L1L2
 
 _LAYERS = {kind.__name__: kind for kind in layers.DEFAULT_NAMES}
 _INITIALIZERS = {

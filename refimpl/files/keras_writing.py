@@ -7,13 +7,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.descriptions import to_json
 from refimpl.files.keras_chain import Entry
 from refimpl.files.keras_weights import KERAS_2_LAYERS, layer_places
 from refimpl.files.stored import split_name
-from refimpl.model import Model
 from refimpl.weights import Array, Weights
 
 _KERAS_VERSION = "2.14.0"  # the dialect of the configuration, which Keras 3 also reads

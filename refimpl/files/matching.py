@@ -4,9 +4,9 @@ import collections
 import re
 from collections.abc import Iterable
 
+from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
 from refimpl.files.stored import WEIGHT_NAMES, Stored, natural_key, split_name
-from refimpl.shapes import Shape
 from refimpl.weights import Array
 
 Wanted = dict[tuple[str, str], Shape]  # (layer, weight) -> shape, in the model's order

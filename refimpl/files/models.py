@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, check_choice, check_kind
 from refimpl.extras import require
 from refimpl.files import keras_writing
@@ -20,7 +21,6 @@ from refimpl.files.pytorch_layout import from_pytorch, has_pytorch_names
 from refimpl.files.reading import FilePath, naming
 from refimpl.files.safetensors_format import write_safetensors
 from refimpl.files.stored import Stored, split_name
-from refimpl.model import Model
 from refimpl.weight_checks import check_weights
 from refimpl.weights import Weights
 

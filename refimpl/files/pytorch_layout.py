@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from refimpl import layers
+from refimpl.descriptions import layers
+from refimpl.descriptions.model import Model
+from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
 from refimpl.files.matching import match_arrays
 from refimpl.files.stored import Stored, split_name
-from refimpl.model import Model
-from refimpl.shapes import Shape
 from refimpl.weights import Array
 
 _NAMES = {

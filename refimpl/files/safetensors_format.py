@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.descriptions import from_json, to_json
 from refimpl.files.hdf5 import from_bfloat16
 from refimpl.files.reading import COPY_AGAIN, FilePath, parse_json
 from refimpl.files.stored import Stored, in_reading_order
-from refimpl.model import Model
 from refimpl.weights import Array, Weights
 
-_MODEL_KEY = "refimpl.model.v1"
+_MODEL_KEY = "refimpl.descriptions.model.v1"
 _DTYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)},

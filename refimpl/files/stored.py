@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from refimpl.model import Model
+from refimpl.descriptions.model import Model
 from refimpl.weights import Array
 
 # In the order in which a layer lists them: Keras's names, and PyTorch's.

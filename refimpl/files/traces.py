@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch
+from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.errors import InputError, check_count
 from refimpl.files.archive import read_archive, write_archive
 from refimpl.files.descriptions import from_json, to_json
 from refimpl.files.reading import FilePath, reporting_damage
-from refimpl.recipes import Recipe, check_recipe
 from refimpl.weights import Array, Weights
 
 VERSION = 1

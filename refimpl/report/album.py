@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from refimpl.backend import ClientUpdate, Cohort, RoundResult, State
+from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.errors import check_count
-from refimpl.recipes import Recipe
 from refimpl.report import label_chart
 from refimpl.report.closeup import Closeup, look_into
 from refimpl.report.thinning import Thinned

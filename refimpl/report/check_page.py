@@ -4,8 +4,8 @@ import math
 import os
 from collections.abc import Iterator
 
-from refimpl.checking.check_report import CheckReport
-from refimpl.recipes import Recipe
+from refimpl.checking.check.report import CheckReport
+from refimpl.descriptions.recipes import Recipe
 from refimpl.report import charts
 from refimpl.report.charts import Chart
 from refimpl.report.curve_charts import curve_charts, new_curves, plot

@@ -16,11 +16,11 @@ import numpy as np
 
 from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
 from refimpl.batch_checks import clients_of
+from refimpl.descriptions.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
 from refimpl.engine.broadcast import Broadcast
 from refimpl.engine.network import Network
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.errors import InputError
-from refimpl.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
 from refimpl.report.thinning import Thinned
 from refimpl.teaching.watching import watch_client
 from refimpl.weight_checks import check_update

@@ -6,8 +6,8 @@ from typing import Any
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, RoundResult, State
 from refimpl.checking.findings import Cause
+from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError, check_choice, check_kind
-from refimpl.recipes import Recipe
 from refimpl.report.album import Album
 from refimpl.report.charts import Chart
 from refimpl.report.client_charts import client_charts

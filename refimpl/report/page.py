@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from refimpl.checking.findings import Cause, listing
+from refimpl.descriptions.recipes import Recipe
 from refimpl.extras import require
 from refimpl.files.atomic import replacing
-from refimpl.recipes import Recipe
 from refimpl.report.charts import Chart
 from refimpl.summaries import short
 

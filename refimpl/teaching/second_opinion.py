@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refimpl.backend import Backend
-from refimpl.checking import tolerances
+from refimpl.checking.judge import tolerances
 from refimpl.teaching.worked_round import START, Numbers, WorkedRound, flat
 
 

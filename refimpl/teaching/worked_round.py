@@ -7,6 +7,11 @@ import numpy as np
 
 from refimpl.backend import Batch
 from refimpl.data.examples import Examples
+from refimpl.descriptions.layers import Dense
+from refimpl.descriptions.losses import MeanSquaredError
+from refimpl.descriptions.model import Model
+from refimpl.descriptions.optimizers import SGD
+from refimpl.descriptions.recipes import FedAvg
 from refimpl.engine.broadcast import Broadcast
 from refimpl.engine.client import Upload
 from refimpl.engine.fedavg import WeightedMean
@@ -14,11 +19,6 @@ from refimpl.engine.inference import predict
 from refimpl.engine.network import Network
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.engine.server import run_server
-from refimpl.layers import Dense
-from refimpl.losses import MeanSquaredError
-from refimpl.model import Model
-from refimpl.optimizers import SGD
-from refimpl.recipes import FedAvg
 from refimpl.teaching.watching import watch_client
 from refimpl.weights import Array
 

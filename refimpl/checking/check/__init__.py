@@ -1,0 +1,1 @@
+"""`check`: replays a recorded run round by round, and names the cause of a mismatch."""

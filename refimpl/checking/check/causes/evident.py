@@ -1,0 +1,127 @@
+"""Mistakes that show in the recorded weights themselves."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from refimpl.checking.check.causes.clients import PASS_THE_STATE_ON
+from refimpl.checking.check.run import Run
+from refimpl.checking.findings import Cause, listing
+from refimpl.checking.judge import tolerances
+from refimpl.checking.judge.attempt import Attempt, attempt
+from refimpl.checking.judge.comparison import TensorGap, peak, tensor_gap
+from refimpl.engine.initial_weights import initial_weights
+from refimpl.weights import Weights
+
+_WARM_START = (
+    "TFF ignores weights that are set inside model_fn. Put them into the state: "
+    "state = process.set_model_weights(state, ModelWeights(trainable, non_trainable))."
+)
+_INVERSIONS = 20
+
+
+def non_finite(weights: Weights) -> Cause | None:
+    if not (names := [name for name, array in weights.items() if not np.isfinite(array).all()]):
+        return None
+    fix = (
+        "Leave out a client whose delta is not finite, and reject a round whose mean is not. "
+        "refimpl.doctor finds the first batch and layer that overflow."
+    )
+    return Cause("non-finite", f"There is NaN or Inf in {listing(names)}.", fix)
+
+
+def not_moving(run: Run, index: int) -> Cause | None:
+    after = run.weights[index + 1]
+    for earlier in range(index, -1, -1):
+        if all(map(_same, after, run.weights[earlier])):
+            origin = f"that round {run.trace.first_round + earlier - 1} had returned"
+            origin = "that it was given" if earlier == index else origin
+            origin = "that the run began with" if earlier == 0 < index else origin
+            seen = f"The round returned exactly the weights {origin}."
+            return Cause("weights-not-moving", seen, PASS_THE_STATE_ON)
+    return None
+
+
+def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(first.flat[0] == second.flat[0]) and np.array_equal(first, second)
+
+
+def statistics_left_behind(replay: Attempt) -> Cause | None:
+    recipe, before = replay.variant.recipe, replay.variant.state.weights
+    names = [parameter.name for parameter in recipe.model.with_role("statistic")]
+    if all(gap.ok for gap in replay.gaps if gap.name in names):
+        return None
+    if not all(np.array_equal(before[name], replay.target.observed[name]) for name in names):
+        return None
+    seen = f"BatchNorm's statistics never came back from the clients: {listing(names)}."
+    fix = (
+        "Stock TFF returns only trainable weights, so the model is evaluated with stale "
+        "statistics. Use GroupNormalization, or tff_backend.TffBackend, which averages them. "
+        'To accept it, give the recipe statistics="frozen".'
+    )
+    return Cause("statistics-left-behind", seen, fix)
+
+
+def start_gaps(supplied: Weights, recorded: Weights) -> list[TensorGap]:
+    """The tensors that differ by more than a cast to float32 could cause."""
+    gaps = (
+        tensor_gap(name, w, recorded[name], tolerances.FLOAT32_STEP * peak(w) + 1e-300, 0.0)
+        for name, w in supplied.map(lambda array: array.astype(np.float64)).items()
+    )
+    return [gap for gap in gaps if not gap.ok]
+
+
+def start_differs(gaps: list[TensorGap]) -> Cause:
+    seen = (
+        f"The run began with other weights than those supplied, in "
+        f"{listing([gap.name for gap in gaps])}. refimpl.diff says how they differ."
+    )
+    return Cause("start-weights-lost", seen, _WARM_START)
+
+
+def started_elsewhere(root: Attempt, next_round_matches: bool) -> Cause | None:
+    """For a first round that leaps from the trace's initial weights to unrelated ones.
+
+    Some start leads to any weights, so finding one proves little. It must also have the values
+    that the model's initializers fix, or else the next round must be right.
+    """
+    model, before = root.variant.recipe.model, root.variant.state.weights
+    observed, fresh = root.target.observed, initial_weights(model, root.variant.recipe.seed)
+    leap = np.linalg.norm(root.residual())
+    if leap < 0.3 * np.linalg.norm(root.in_allowances(before, before.map(np.zeros_like))):
+        return None
+    fixed = [p.name for p in model.parameters if getattr(p.initializer, "seed", 0) is not None]
+    for held in (fresh.names, fixed, []):
+        if not held and not next_round_matches:
+            continue
+        start = Weights((name, (fresh if name in held else observed)[name]) for name in fresh.names)
+        if _leads_there(root, start, held):
+            origin = "freshly initialized" if held else "other"
+            seen = f"The round started from {origin} weights, not from the trace's initial ones."
+            return Cause("start-weights-lost", seen, _WARM_START)
+    return None
+
+
+def _leads_there(root: Attempt, start: Weights, held: list[str]) -> bool:
+    """Runs the round backwards, by correcting the free tensors of `start` for each miss."""
+    variant, observed, whole = root.variant, root.target.observed, _squared(root, start.names)
+    for _ in range(1 if len(held) == len(start) else _INVERSIONS):
+        replay = attempt(replace(variant, state=replace(variant.state, weights=start)), root.target)
+        largest = max(gap.update for gap in replay.gaps)
+        if all(gap.ok or gap.gap < tolerances.INVERTED * largest for gap in replay.gaps):
+            return True
+        # Adam's step is all but a sign, which cannot be run backwards; then the leap must do.
+        leap, left = (_squared(it, held or start.names) for it in (root, replay))
+        if left < tolerances.INVERTED**2 * leap and _squared(replay, start.names) < whole / 25:
+            return True
+        end = replay.result.state.weights
+        start = Weights(
+            (name, w if name in held else w + (observed[name] - end[name]))
+            for name, w in start.items()
+        )
+    return False
+
+
+def _squared(replay: Attempt, names: list[str]) -> float:
+    ours, theirs = replay.result.state.weights, replay.target.observed
+    return sum(float(np.sum((ours[name] - theirs[name]) ** 2)) for name in names)

@@ -1,0 +1,155 @@
+"""Mistakes in learning rates: a schedule read at the wrong step, or another rate altogether."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from refimpl.checking.check.causes.fitting import Guess, Suspect, fit_number
+from refimpl.checking.check.run import Run
+from refimpl.checking.findings import Cause
+from refimpl.checking.judge.attempt import Attempt
+from refimpl.descriptions.schedules import ExponentialDecay, LinearDecay, PerBatch, Rate
+from refimpl.engine.schedules import rate_at
+from refimpl.weights import Array
+
+_LOOK_BACK = 1000  # steps
+_RESTARTS_FIX = (
+    "Drive the schedule by the round number, kept in the server's state. An optimizer's own step "
+    "counter starts again whenever the optimizer is made anew."
+)
+
+
+def _schedule(base: Attempt, side: str) -> tuple[Rate | None, int]:
+    """That side's schedule, if it has one, and the step at which the recipe reads it."""
+    recipe, state = base.variant.recipe, base.variant.state
+    if side == "server":
+        rate, step = recipe.server_optimizer.learning_rate, state.server_optimizer.steps
+    else:
+        rate, step = getattr(recipe.client_optimizer, "learning_rate", 0.0), state.round
+    schedule = rate.schedule if isinstance(rate, PerBatch) else rate
+    return None if isinstance(schedule, float) else schedule, step
+
+
+def _counts_batches(base: Attempt) -> bool:
+    return isinstance(getattr(base.variant.recipe.client_optimizer, "learning_rate", 0), PerBatch)
+
+
+def _rate(schedule: Rate, step: int) -> float:
+    """NaN where a user's function has no rate for a step that its recipe never reaches."""
+    reaches_back = isinstance(schedule, ExponentialDecay) or (
+        isinstance(schedule, LinearDecay) and schedule.before_use and step == -1
+    )
+    try:
+        return rate_at(schedule, step if reaches_back else max(step, 0))
+    except (LookupError, ValueError, ArithmeticError):
+        return math.nan
+
+
+def _read_at(base: Attempt, side: str, step: int, kind: str, seen: str, fix: str) -> Guess | None:
+    schedule, due = _schedule(base, side)
+    if not schedule or not math.isfinite(rate := _rate(schedule, step)):
+        return None
+    expected = base.result.server_learning_rate if side == "server" else base.variant.broadcast.rate
+    variant = base.variant.with_server_rate if side == "server" else base.variant.with_client_rate
+    seen = f"The {side} schedule {seen}: step {due} used {rate:.6g} instead of {expected:.6g}."
+    if rate == expected and not (side == "client" and _counts_batches(base)):
+        return None
+    return Guess(variant(rate), Cause(kind, seen, fix))
+
+
+def _shifted(side: str, by: int, clamp: bool, base: Attempt, run: Run) -> Guess | None:
+    schedule, step = _schedule(base, side)
+    unit = "batch" if side == "client" and _counts_batches(base) else "round"
+    seen = f"runs {'one ' + unit if abs(by) == 1 else f'{abs(by)} steps'}"
+    seen += " early" if by > 0 else " late"
+    fix = (
+        "Advance the rate after it is used, and count from 0."
+        if by > 0
+        else ("Use the rate of the round that is starting, not that of the one before.")
+    )
+    if isinstance(schedule, LinearDecay) and by == (-1 if schedule.before_use else 1):
+        fix += f" If the run is as meant, give LinearDecay before_use={not schedule.before_use}."
+    if schedule and unit == "batch":
+        variant = replace(base.variant, client_rate=lambda _, batch: _rate(schedule, batch + by))
+        return Guess(variant, Cause("schedule-shifted", f"The client schedule {seen}.", fix))
+    step = max(step + by, 0) if clamp else step + by
+    return _read_at(base, side, step, "schedule-shifted", seen, fix)
+
+
+def _stuck(side: str, base: Attempt, run: Run) -> Guess | None:
+    return _read_at(base, side, 0, "schedule-restarts", "is back at its start", _RESTARTS_FIX)
+
+
+def _wrong_counter(runs_on: bool, base: Attempt, run: Run) -> Guess | None:
+    schedule, step = _schedule(base, "client")
+    if not schedule:
+        return None
+    if _counts_batches(base) and not runs_on:
+        fix = "Read it at each batch, or leave PerBatch out of the recipe."
+        return _read_at(base, "client", step, "schedule-restarts", "counts rounds", fix)
+    index = run.index_of(base.variant)
+    done = {c: run.batches_before(index, c) if runs_on else 0 for c in base.variant.cohort}
+    seen = "The client schedule counts batches, "
+    seen += "on from round to round." if runs_on else "and restarts in every round."
+    variant = replace(base.variant, client_rate=lambda c, batch: _rate(schedule, done[c] + batch))
+    return Guess(variant, Cause("schedule-restarts", seen, _RESTARTS_FIX))
+
+
+def client_rate_wrong(base: Attempt, run: Run) -> Guess | None:
+    if not (expected := base.result.client_learning_rate) or _counts_batches(base):
+        return None
+
+    def residual(rate: float) -> Array:
+        variant = base.variant.with_client_rate(rate)
+        return base.residual(variant.finish(variant.uploads()))
+
+    # Another rate turns other ties, which mislead least squares but not the typical weight.
+    starts, moved = [0.9 * expected, expected], abs(base.update) > 1
+    for _ in range(2 * bool(moved.any())):
+        stretch = float(np.median(residual(starts[-1])[moved] / base.update[moved]))
+        starts += [starts[-1] + expected * stretch] * (0 < abs(stretch) < 0.5)
+    if not (rate := fit_number(residual, starts)):
+        return None
+    seen = f"The clients trained at rate {rate:.6g}, where the recipe says {expected:.6g}."
+    fix = "Check the rate that reaches the clients' optimizer, and what the loss is divided by."
+    guess = Guess(base.variant.with_client_rate(rate), Cause("update-scaled", seen, fix))
+    return _on_schedule(base, "client", rate) or guess
+
+
+def server_rate_wrong(base: Attempt, run: Run) -> Guess | None:
+    def residual(rate: float) -> Array:
+        return base.residual(base.variant.with_server_rate(rate).finish(base.uploads))
+
+    expected = base.result.server_learning_rate
+    if not expected or not (rate := fit_number(residual, [expected, 0.9 * expected])):
+        return None
+    seen = f"The server stepped at rate {rate:.6g}, where the recipe says {expected:.6g}."
+    fix = "Check the server's learning rate, and the mean's divisor."
+    guess = Guess(base.variant.with_server_rate(rate), Cause("update-scaled", seen, fix))
+    return _on_schedule(base, "server", rate) or guess
+
+
+def _on_schedule(base: Attempt, side: str, rate: float) -> Guess | None:
+    """A fitted rate that the schedule gave at an earlier step, as after a resumed run."""
+    schedule, due = _schedule(base, side)
+    for step in range(max(due - _LOOK_BACK, 0), due) if schedule else ():
+        if schedule and math.isclose(_rate(schedule, step), rate, rel_tol=1e-4):
+            seen = f"is back at step {step}"
+            return _read_at(base, side, step, "schedule-restarts", seen, _RESTARTS_FIX)
+    return None
+
+
+def _schedule_suspects(side: str) -> list[Suspect]:
+    shifts = [(1, True), (-1, True), (-1, False), (2, True), (-2, True)]
+    shifted: list[Suspect] = [partial(_shifted, side, *shift) for shift in shifts]
+    return [*shifted[:3], partial(_stuck, side), *shifted[3:]]
+
+
+SERVER_SCHEDULE = _schedule_suspects("server")
+CLIENT_SCHEDULE: list[Suspect] = [
+    *_schedule_suspects("client"),
+    partial(_wrong_counter, False),
+    partial(_wrong_counter, True),
+]

@@ -1,0 +1,67 @@
+"""Looking at a model and its data before training, for the faults that waste a run."""
+
+from typing import Any, get_args
+
+from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND
+from refimpl.checking.doctor.numpy_model import EnginePatient, final_squashes
+from refimpl.checking.doctor.report import DoctorReport
+from refimpl.checking.doctor.run_checks import TRIAL_CLIENTS, examine
+from refimpl.descriptions import losses
+from refimpl.descriptions.model import Model
+from refimpl.descriptions.recipes import FedAvg, FedProx, Recipe
+from refimpl.engine.initial_weights import initial_weights
+from refimpl.errors import check_kind
+from refimpl.weight_checks import check_weights
+
+
+def doctor(
+    model: Model | Recipe,
+    clients: Any = None,
+    weights: Any = None,
+    *,
+    trial_clients: int = TRIAL_CLIENTS,
+) -> DoctorReport:
+    """What will go wrong if this model, or recipe, trains on these clients from these weights.
+
+    `clients` is a mapping or a list, of `Examples` or of (x, y) batches. Every example is read,
+    and the first `trial_clients` clients are trained for one round.
+
+    >>> from refimpl import Dense
+    >>> layers = [Dense(8, "relu", kernel_initializer="zeros"), Dense(2, "softmax")]
+    >>> doctor(Model(layers, input_shape=(4,))).kinds
+    ['zero-kernel']
+    """
+    hint = "For a Keras model, a TFF model or a model_fn, call tff_backend.doctor."
+    check_kind("doctor(model)", model, (Model, *get_args(Recipe)), hint)
+    recipe, notes = _with_local_steps(model)
+    if weights is None:
+        weights = initial_weights(recipe.model, recipe.seed)
+    patient = EnginePatient(recipe, check_weights(recipe.model, weights))
+    frozen = recipe.statistics == "frozen" and recipe.model.with_role("statistic")
+    return examine(
+        patient, clients, trial_clients, [STATISTICS_LEFT_BEHIND] if frozen else [], notes
+    )
+
+
+def _with_local_steps(given: Model | Recipe) -> tuple[FedAvg | FedProx, list[str]]:
+    """A recipe whose clients take steps, and what had to be assumed to get one."""
+    if isinstance(given, FedAvg | FedProx):
+        return given, []
+    if isinstance(given, Model):
+        loss = suitable_loss(given)
+        return FedAvg(given, loss=loss), [f"Assumed {loss} and SGD(0.01); a recipe sets both."]
+    optimizer = given.client_optimizer or given.server_optimizer
+    recipe = FedAvg(
+        given.model, optimizer, loss=given.loss, statistics=given.statistics, seed=given.seed
+    )
+    return recipe, [
+        f"The trial took FedAvg's local steps, with {type(given).__name__}'s optimizer."
+    ]
+
+
+def suitable_loss(model: Model) -> losses.Loss:
+    """The loss that a model's last layer suggests."""
+    squashed = bool(final_squashes(model))
+    if model.output_shape == (1,):
+        return losses.BinaryCrossentropy() if squashed else losses.MeanSquaredError()
+    return losses.SparseCategoricalCrossentropy(from_logits=not squashed)

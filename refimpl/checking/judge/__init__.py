@@ -1,0 +1,1 @@
+"""The judge: decides whether an observed round is the round that a recipe describes."""

@@ -1,0 +1,1 @@
+"""Looks inside live Keras and TFF models, for `doctor` and `probe`."""
