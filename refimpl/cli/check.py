@@ -34,10 +34,6 @@ def command(file: Path, start_weights: Path | None, report: str | None, as_json:
             "Save it with one: trace = Trace.load(path); trace.recipe = recipe; trace.save(path)."
         )
         raise InputError(str(file), "a trace with a recipe", "one without", hint)
-    if report and Path(report).resolve() in [
-        path and path.resolve() for path in (file, start_weights)
-    ]:
-        raise InputError("--report", "a file of its own", "an input", "Choose another path.")
     if start_weights:
         from refimpl.files.models import load_weights
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from refimpl.cli.groups import option_group
+from refimpl.cli.paths import DataInput
 from refimpl.data import partition as partitions
 from refimpl.data.choices import MISSING, Choices
 from refimpl.data.clients import EVERYONE, Clients
@@ -19,6 +20,7 @@ from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
 
 _CLIENTS = 10
+_SOURCE = DataInput(names=("digits", "emnist"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +89,12 @@ data_options = option_group(
         "--data",
         default=DataOptions.data,
         metavar="SOURCE",
+        type=_SOURCE,
         help="digits, emnist, or a file or folder: CSV, Parquet, .npz, IDX, LEAF, TFF's formats.",
     ),
-    click.option("--test-data", metavar="SOURCE", help="Test on this, encoded like --data."),
+    click.option(
+        "--test-data", metavar="SOURCE", type=_SOURCE, help="Test on this, encoded like --data."
+    ),
     click.option("--split", metavar="NAME", help="The part to train on, such as all_train."),
     click.option("--client", metavar="COLUMN", help="The column that says whose each row is."),
     click.option("--label", metavar="COLUMN", help="The column to predict."),

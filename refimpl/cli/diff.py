@@ -8,9 +8,10 @@ import click
 from refimpl import zoo
 from refimpl.checking.diff.diff import diff
 from refimpl.cli.output import console, json_option, print_json
+from refimpl.cli.paths import Input, Output
 from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
-from refimpl.files.atomic import check_writable, replacing
+from refimpl.files.atomic import replacing
 from refimpl.files.models import check_savable, load_model, save_model
 from refimpl.files.npz import write_arrays
 from refimpl.weights import Weights
@@ -25,13 +26,14 @@ _FILE = click.Path(exists=True, path_type=Path)
     "--model",
     "source",
     metavar="NAME|FILE",
+    type=Input(names=zoo.MODELS),
     help="The model of EXPECTED, for its arrays' names and initializers: a Keras file, or one of "
     f"{', '.join(zoo.MODELS)}.",
 )
 @click.option(
     "--repair",
     metavar="FILE",
-    type=click.Path(path_type=Path),
+    type=Output(path_type=Path),
     help="Write OBSERVED with its faults undone: .npz, or with --model any model format.",
 )
 @json_option
@@ -49,7 +51,7 @@ def command(
     """
     model = _model(source) if source else None
     if repair:
-        _check_target(repair, model, [expected, observed, Path(source or expected)])
+        _check_format(repair, model)
     report = diff(expected, observed, model)
     written = None
     if repair and report.repaired is not None:
@@ -74,10 +76,7 @@ def _model(source: str) -> Model:
     return load_model(source)[0]
 
 
-def _check_target(target: Path, model: Model | None, inputs: list[Path]) -> None:
-    if target.exists() and any(path.exists() and target.samefile(path) for path in inputs):
-        raise InputError("--repair", "a file of its own", "an input", "Choose another path.")
-    check_writable(target)
+def _check_format(target: Path, model: Model | None) -> None:
     if model:
         check_savable(target, model)
     elif target.suffix != ".npz":

@@ -12,6 +12,7 @@ import click
 from refimpl.backend import State
 from refimpl.cli.groups import option_group
 from refimpl.cli.output import console
+from refimpl.cli.paths import LogOutput, Output
 from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError
 from refimpl.files.checkpoints import load_checkpoint, save_checkpoint
@@ -87,12 +88,18 @@ class Keeper:
 keep_options = option_group(
     "keep",
     KeepOptions,
-    click.option("--checkpoint", metavar="FILE", help="Keep the run's whole state in this file."),
+    click.option(
+        "--checkpoint",
+        metavar="FILE",
+        type=Output(),
+        help="Keep the run's whole state in this file.",
+    ),
     click.option("--resume", is_flag=True, help="Go on from --checkpoint, bit for bit."),
     click.option(
         "--log",
         "logs",
         metavar="PATH",
+        type=LogOutput(),
         multiple=True,
         help="A .csv or .jsonl file, or a TensorBoard folder. May be repeated.",
     ),

@@ -1,10 +1,12 @@
 """The `refimpl` command: finds the subcommand, and turns bad input into one message."""
 
+import copy
 import importlib
 from typing import Any
 
 import click
 
+from refimpl.cli.paths import check_paths
 from refimpl.errors import InputError
 
 _COMMANDS = ("parity", "train", "check", "diff", "doctor", "explain")
@@ -12,6 +14,17 @@ _COMMANDS = ("parity", "train", "check", "diff", "doctor", "explain")
 
 class _BadInput(click.ClickException):
     exit_code = 2
+
+
+def _with_path_check(command: click.Command) -> click.Command:
+    @click.pass_context
+    def run(context: click.Context, /, **values: Any) -> Any:
+        check_paths(context)
+        return context.invoke(command, **values)
+
+    checked = copy.copy(command)
+    checked.callback = run
+    return checked
 
 
 class _Commands(click.Group):
@@ -23,7 +36,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        return importlib.import_module(f"refimpl.cli.{cmd_name}").command
+        return _with_path_check(importlib.import_module(f"refimpl.cli.{cmd_name}").command)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -10,6 +10,7 @@ from refimpl.checking.doctor.doctor import suitable_loss
 from refimpl.checking.doctor.numpy_model import final_squashes
 from refimpl.cli.data_options import DataOptions
 from refimpl.cli.groups import option_group
+from refimpl.cli.paths import Input
 from refimpl.data.federation import Federation
 from refimpl.descriptions import losses
 from refimpl.descriptions.layers import Dense, Softmax
@@ -82,10 +83,11 @@ model_options = option_group(
     click.option(
         "--model",
         metavar="NAME|FILE",
+        type=Input(names=zoo.MODELS),
         help=f"{', '.join(zoo.MODELS)}, or a Keras file. By default cnn for images, else mlp. "
         "The loss follows from the last layer and the labels.",
     ),
-    click.option("--weights", metavar="FILE", help="Start from these weights."),
+    click.option("--weights", metavar="FILE", type=Input(), help="Start from these weights."),
     click.option(
         "--layout", type=click.Choice(LAYOUTS), default="keras", help="The weight file's layout."
     ),

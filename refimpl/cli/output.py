@@ -7,8 +7,8 @@ from typing import Any
 import click
 from rich.console import Console
 
+from refimpl.cli.paths import Output
 from refimpl.extras import require
-from refimpl.files.atomic import check_writable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
 
@@ -16,7 +16,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 def _ready_for_report(context: click.Context, option: click.Parameter, path: str | None) -> Any:
     """Fails before the run, not after it."""
     if path:
-        check_writable(path)
         require("plotly", "report")
         require("jinja2", "report")
     return path
@@ -25,6 +24,7 @@ def _ready_for_report(context: click.Context, option: click.Parameter, path: str
 report_option = click.option(
     "--report",
     metavar="FILE.html",
+    type=Output(),
     callback=_ready_for_report,
     help="Also write one page of plots, which works offline.",
 )

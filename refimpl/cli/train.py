@@ -12,6 +12,7 @@ from refimpl.cli.data_options import DataOptions, data_options
 from refimpl.cli.keeping import Keeper, KeepOptions, keep_options
 from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import json_option, print_json, report_option
+from refimpl.cli.paths import Output
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
 from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, round_row, run_facts
@@ -43,7 +44,9 @@ _EVALUATIONS = 20
     type=click.IntRange(1),
     help=f"Rounds between tests on held-out data. By default, about {_EVALUATIONS} tests in all.",
 )
-@click.option("--save", metavar="FILE", help="Write the trained model: .keras, .h5, .npz, ...")
+@click.option(
+    "--save", metavar="FILE", type=Output(), help="Write the trained model: .keras, .h5, .npz, ..."
+)
 @keep_options
 @report_option
 @json_option

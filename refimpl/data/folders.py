@@ -73,6 +73,19 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
     return splits
 
 
+def could_be_read(source: Path, path: Path) -> bool:
+    """Whether `path`, if it existed, could be taken for a part of the file or folder `source`."""
+    if not source.is_dir():  # IDX images are read with the labels beside them
+        both_idx = _kind_by_name(source) == _kind_by_name(path) == "idx"
+        return both_idx and path.parent == source.parent
+    if path.name.startswith("."):
+        return False
+    if path.parent == source:
+        return bool(_kind_by_name(path) or (path.is_dir() and split_of(path.name)))
+    in_split = path.parent.parent == source and split_of(path.parent.name)
+    return bool(in_split and _kind_by_name(path))
+
+
 def by_client(where: str, paths: Sequence[Path]) -> dict[str, Path]:
     """A file's name is its client's id, less a "train" or "test" that all of them carry."""
     marked = all(split_of(path.stem) for path in paths)

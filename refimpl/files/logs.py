@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import InputError, brief, check_count
+from refimpl.files.atomic import real_path
 from refimpl.files.log_formats import CsvLog, JsonLinesLog, TensorBoardLog
 from refimpl.files.reading import FilePath
 
@@ -49,6 +50,24 @@ def open_log(path: FilePath, resume_from: int | None = None) -> Log:
         hint = "Choose another name or delete it; only a resumed run adds to a log."
         raise InputError(str(path), "a new log", "one that exists", hint)
     return Log(sink)
+
+
+def is_folder_log(path: Path) -> bool:
+    return path.suffix.lower() not in _BY_SUFFIX
+
+
+def check_log_folder(path: Path) -> None:
+    if path.is_file():
+        hint = "Name a .csv or .jsonl file, or a folder for TensorBoard."
+        raise InputError(str(path), "a folder", "a file", hint)
+
+
+def belongs_to_log(log: Path, file: Path) -> bool:
+    """Whether the log at `log` may write to `file`, a real path other than the log's own."""
+    if is_folder_log(log):
+        inside = file.parent == real_path(log)
+        return inside and (file.name == "superseded" or "tfevents" in file.name)
+    return file == real_path(f"{log}.superseded")
 
 
 def _name(name: Any) -> str:
