@@ -8,6 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import refimpl as ri
+from parity_tests.printed import agrees
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 NAMES = [f"story00{number}" for number in range(5)] + ["robust_rules", "batch_norm"]
 
@@ -36,9 +39,18 @@ def numbers(text):
 @pytest.mark.tff
 @pytest.mark.parametrize("name", NAMES)
 def test_both_backends_print_the_same(run, name):
-    ours, theirs = (run(name, "--rounds", 1, "--backend", kind) for kind in ("numpy", "tff"))
-    assert numbers(theirs) == pytest.approx(numbers(ours), abs=0.01)  # three test images in 359
+    rounds = 12 if name == "story002" else 1  # until its rate has reached the floor
+    ours, theirs = (run(name, "--rounds", rounds, "--backend", kind) for kind in ("numpy", "tff"))
+    assert agrees(ours, theirs), f"NumPy printed\n{ours}\nand TFF\n{theirs}"
     assert len(numbers(ours)) >= 2
+
+
+@pytest.mark.parametrize("fault", [{"before_use": False}, {"dtype": "float64"}, {"floor": 0.0}])
+def test_a_backend_with_a_slightly_wrong_rate_prints_something_else(run, monkeypatch, fault):
+    right = run("story002", "--rounds", 12)
+    decay = ri.LinearDecay
+    monkeypatch.setattr(ri, "LinearDecay", lambda *args, **given: decay(*args, **given | fault))
+    assert not agrees(right, run("story002", "--rounds", 12))
 
 
 def test_story_002_follows_the_float32_recurrence(run):
