@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.backend import ClientUpdate, OptimizerState, State
+from refimpl.backend import ClientUpdate, Metrics, OptimizerState, State
 from refimpl.descriptions.aggregators import initial_estimates
+from refimpl.descriptions.losses import MeanSquaredError
 from refimpl.descriptions.model import Model, Parameter
 from refimpl.descriptions.optimizers import Optimizer, slot_names
 from refimpl.descriptions.recipes import MimeLite, Recipe
-from refimpl.errors import InputError, brief, check_kind, check_number
+from refimpl.errors import InputError, brief, check_count, check_kind, check_number
 from refimpl.weights import Array, Weights
 
 
@@ -55,6 +56,13 @@ def _check_array(where: str, value: Any, parameter: Parameter, dtype: str) -> Ar
         if sorted(array.shape) == sorted(parameter.shape):
             hint = "Kernels are ([height, width,] inputs, outputs); transpose it."
         raise InputError(where, f"shape {parameter.shape}", str(array.shape), hint)
+    # Whole numbers that someone typed arrive as int32 or int64, and mean what they say.
+    if array.dtype.kind != "f" and array.dtype.itemsize < 4:
+        hint = (
+            "Quantized weights mean nothing without their scale. Convert them first: "
+            "scale * (array.astype('float32') - zero_point)."
+        )
+        raise InputError(where, "floating-point weights", f"dtype {array.dtype}", hint)
     return array.astype(dtype, copy=False)
 
 
@@ -115,7 +123,32 @@ def check_update(recipe: Recipe, update: Any) -> ClientUpdate:
         update,
         delta=check_delta(recipe, f"{where}, delta", update.delta),
         weight=check_number(f"{where}, weight", update.weight),
+        metrics=_check_metrics(recipe, f"{where}, metrics", update.metrics),
         gradient=check_delta(recipe, f"{where}, gradient", update.gradient)
         if isinstance(recipe, MimeLite)
         else None,
     )
+
+
+def _check_metrics(recipe: Recipe, where: str, metrics: Any) -> Metrics:
+    """A round's metrics are the clients' means, pooled by their counts, so none can be left out."""
+    means = ["loss"] if isinstance(recipe.loss, MeanSquaredError) else ["loss", "accuracy"]
+    counts = ["num_examples", "num_batches"]
+    if not isinstance(metrics, Mapping) or not metrics.keys() >= {*means, *counts}:
+        placeholder = dict.fromkeys(means, 0.0) | dict.fromkeys(counts, 1)
+        hint = f"They do not affect the weights; if you have none, pass {placeholder}."
+        found = f"the keys {list(metrics)}" if isinstance(metrics, Mapping) else brief(metrics)
+        raise InputError(where, f"the keys {means + counts}", found, hint)
+    checked = {name: _as_float(f"{where}, {name}", metrics[name]) for name in means + counts}
+    for name in counts:
+        count = int(checked[name]) if checked[name].is_integer() else checked[name]
+        checked[name] = check_count(f"{where}, {name}", count, low=0)
+    return {**metrics, **checked}
+
+
+def _as_float(where: str, value: Any) -> float:
+    """NaN and Inf pass, since a client may have diverged."""
+    array = np.asarray(None if isinstance(value, Sequence) else value)
+    if array.ndim or array.dtype.kind not in "fiu":
+        raise InputError(where, "a number", brief(value), "Give one for the whole client.")
+    return float(array)

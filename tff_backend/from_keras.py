@@ -2,17 +2,27 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from refimpl.descriptions import optimizers, schedules
+from refimpl.descriptions.layers import Dropout, Embedding
 from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, brief
+from refimpl.files.keras_chain import CONTAINERS, Entry, class_of, layers_of
 from refimpl.files.keras_config import model_from_config
 from refimpl.weight_checks import check_weights
 from refimpl.weights import Weights
 from tff_backend.keras_modes import back_to_eager
+from tff_backend.to_keras import to_keras
+
+_PROBE_ROWS = 8
+# Of the largest output. Both models run on Keras's kernels, and only its fused BatchNorm rounds
+# otherwise, by about 1e-7 for each layer. A lost or misread layer moves the outputs far more.
+_PROBE_TOLERANCE = 1e-4
 
 # Keras's settings that TFF's optimizers lack. Each is harmless when it is off.
 _KERAS_ONLY = {
@@ -46,7 +56,8 @@ def from_keras(
 ) -> tuple[Model, Weights]:
     """The description of a live Keras model that forms one chain, and a copy of its weights.
 
-    `input_shape` is for a model that leaves a size open, such as the length of a sequence.
+    The description is proved against the live model on a probe batch. `input_shape` is for a
+    model that leaves a size open, such as the length of a sequence.
     """
     if not isinstance(keras_model, tf.keras.Model) or not keras_model.built:
         hint = "Give its first layer an input_shape, or call its build method."
@@ -57,27 +68,70 @@ def from_keras(
             raise _custom(layer)
     model = model_from_config(_config(keras_model), input_shape=input_shape)
     _check_nothing_is_missed(keras_model, model)
-    return model, check_weights(model, keras_model.get_weights())
+    weights = check_weights(model, keras_model.get_weights())
+    _check_same_outputs(keras_model, model, weights)
+    return model, weights
 
 
 def _config(keras_model: Any) -> Any:
     try:
-        return json.loads(keras_model.to_json())
+        return _complete(json.loads(keras_model.to_json()), keras_model)
     except (TypeError, ValueError, NotImplementedError) as error:
         found = f"one that Keras cannot describe ({error})"
         hint = "Use Keras's own initializers, regularizers and activations."
         raise InputError(keras_model.name, "a model with a config", found, hint) from error
 
 
+def _complete(entry: Entry, keras_model: Any) -> Entry:
+    """A Sequential's config omits its `trainable` flag, and lists a layer once however often it is
+    used. The functional model with the same graph has room for both."""
+    if isinstance(keras_model, tf.keras.Sequential) and keras_model.inputs:
+        graph = tf.keras.Model(keras_model.inputs, keras_model.outputs, name=keras_model.name)
+        config = json.loads(graph.to_json())["config"] | {"trainable": keras_model.trainable}
+        entry = entry | {"class_name": "Functional", "config": config}
+    for inner in layers_of(entry):
+        if class_of(inner) in CONTAINERS:
+            inner.update(_complete(inner, keras_model.get_layer(inner["config"]["name"])))
+    return entry
+
+
+def _check_same_outputs(keras_model: Any, model: Model, weights: Weights) -> None:
+    """Rebuilds the description in Keras, and compares the two models on random inputs."""
+    rng = np.random.default_rng(0)
+    shape = (_PROBE_ROWS, *model.input_shape)
+    if isinstance(first := model.layers[0], Embedding):
+        x = rng.integers(first.input_dim, size=shape)
+    else:  # rows of several sizes, since a small input may miss a bend and a large one saturate
+        x = (rng.normal(size=shape).T * np.geomspace(0.1, 10, _PROBE_ROWS)).T
+    x = x.astype(keras_model.inputs[0].dtype.name if keras_model.inputs else model.input_dtype)
+    # An unseeded Dropout would draw from Keras's generator, and so change the user's next model.
+    layers = [replace(each, seed=0) if isinstance(each, Dropout) else each for each in model.layers]
+    rebuilt = to_keras(replace(model, layers=layers), weights)
+    expected = keras_model(x, training=False).numpy()
+    found = rebuilt(x, training=False).numpy()
+    tolerance = _PROBE_TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    if found.shape != expected.shape:
+        difference = f"the shape {found.shape} for {expected.shape}"
+    elif not np.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True):
+        difference = f"a gap of {np.nanmax(np.abs(found - expected)):.3g}"
+    else:
+        return
+    hint = (
+        "It computes something that its config does not say, as a function of your own named like "
+        "one of Keras's does. Rebuild it from stock layers."
+    )
+    raise InputError(keras_model.name, "the same outputs from its description", difference, hint)
+
+
 def _check_nothing_is_missed(keras_model: Any, model: Model) -> None:
-    """Keras's config omits a model's own `trainable` flag and what `add_loss` attached."""
+    """Keras's config omits what `add_loss` attached, and which single variables are frozen."""
     penalties = sum(parameter.regularizer is not None for parameter in model.parameters)
     if (found := len(keras_model.losses)) != penalties:
         hint = "Terms from add_loss cannot be read; use a layer's regularizer."
         raise InputError(keras_model.name, f"{penalties} weight penalties", f"{found} losses", hint)
     trainable = len(model.with_role("trainable"))
     if (found := len(keras_model.trainable_weights)) != trainable:
-        hint = "A frozen model holds a layer that is not frozen; set trainable on the layers alone."
+        hint = "Freeze whole layers, and set trainable on the layers alone."
         raise InputError(keras_model.name, f"{trainable} trainable arrays", str(found), hint)
 
 

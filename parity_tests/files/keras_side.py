@@ -71,6 +71,60 @@ def built_late():
     return model
 
 
+def one_relu_twice(container=functional):
+    relu, pool = L.ReLU(), L.MaxPooling2D(2)
+    inner = sequential((2, 2, 4), L.Flatten(), L.Dense(8), relu)
+    layers = L.Conv2D(4, 1), relu, pool, L.Conv2D(4, 1), relu, pool, inner, L.Dense(3), relu
+    return container((8, 8, 2), *layers)
+
+
+def thawed(container):
+    base = container((4,), L.Dense(4), L.BatchNormalization(), L.Dense(4))
+    base.trainable = False
+    base.layers[-1].trainable = True
+    return functional((4,), base, L.Dense(1))
+
+
+def frozen(container):
+    model = container((4,), L.Dense(4), L.BatchNormalization(), L.Dense(1))
+    model.trainable = False
+    return model
+
+
+def called_with(inner, later_rate=0.0, **options):
+    inputs = keras.Input((4,))
+    hidden = inner(L.Dense(4)(L.BatchNormalization()(inputs)), **options)
+    hidden = L.Dropout(later_rate)(hidden)
+    return keras.Model(inputs, L.Dense(1)(hidden))
+
+
+def frozen_base():
+    base = sequential((4,), L.Dense(4), L.BatchNormalization(), L.Dropout(0.5))
+    base.trainable = False
+    return base
+
+
+FINE_TUNED = {
+    "thawed_in_functional": lambda: thawed(functional),
+    "thawed_in_sequential": lambda: thawed(sequential),
+    "frozen_functional": lambda: frozen(functional),
+    "frozen_sequential": lambda: frozen(sequential),
+    "plain_dropout": lambda: called_with(L.Dropout(0.5)),
+    "idle_dropout": lambda: called_with(L.Dropout(0.5), training=False),
+    "idle_base": lambda: called_with(frozen_base(), training=False),
+    "dropout_after_idle_base": lambda: called_with(frozen_base(), 0.5, training=False),
+    "fixed_statistics": lambda: called_with(L.BatchNormalization(), training=False),
+}
+
+
+def training_facts(model):
+    """How many arrays train, and the mean square of the outputs in training, unless it varies."""
+    x = inputs_for(model)
+    first, second = (np.asarray(model(x, training=True)) for _ in range(2))
+    loss = float(np.mean(first**2)) if np.array_equal(first, second) else None
+    return {"trainable": len(model.trainable_weights), "x": x.tolist(), "loss": loss}
+
+
 def branching():
     inputs = keras.Input((3,))
     return keras.Model(inputs, L.Add()([inputs, L.Dense(3)(inputs)]))
@@ -87,18 +141,27 @@ def always_dropping():
     return keras.Model(inputs, L.Dense(1)(L.Dropout(0.5)(inputs, training=True)))
 
 
+def thawed_statistics():
+    model = frozen(functional)
+    model.layers[2].trainable = True
+    return model
+
+
 def dense_with(**options):
     return lambda: sequential((3,), L.Dense(2, **options))
 
 
-SUPPORTED = (every_image_layer, twelve_alike, nested, tokens, built_late)
+SUPPORTED = (every_image_layer, twelve_alike, nested, tokens, built_late, one_relu_twice)
 # By the words that the refusal must contain.
 UNSUPPORTED = {
     "SimpleRNN": lambda: sequential((3, 2), L.SimpleRNN(2)),
     "Lambda": lambda: sequential((3,), L.Lambda(lambda x: x * 2), L.Dense(1)),
     "(Add)": branching,
     "the outputs": two_outputs,
-    "shared by 2": lambda: functional((3,), *[L.Dense(3)] * 2),
+    "a layer that is shared": lambda: functional((3,), *[L.Dense(3)] * 2),
+    "(Dropout): expected one use": lambda: functional((3,), *[L.Dropout(0.5, seed=1)] * 2),
+    "a model shared by 2": lambda: functional((3,), *[sequential((3,), L.Dense(3))] * 2),
+    "a thawed one": thawed_statistics,
     "training=True": always_dropping,
     "gelu": dense_with(activation="gelu"),
     "LeakyReLU": lambda: dense_with(activation=L.LeakyReLU())(),
@@ -154,6 +217,12 @@ def save_own(folder):
         model.save_weights(f"{stem}.weights.h5")
         stem.with_suffix(".json").write_text(model.to_json())
         record(model, f"{stem}.truth.npz")
+    for name, build in FINE_TUNED.items():
+        model = randomized(build())
+        model.save(folder / f"{name}.keras")
+        model.save(folder / f"{name}.h5")
+        (folder / f"{name}.json").write_text(model.to_json())
+        (folder / f"{name}.facts").write_text(json.dumps(training_facts(model)))
     refused = {words: build().to_json() for words, build in UNSUPPORTED.items()}
     (folder / "unsupported.json").write_text(json.dumps(refused))
 

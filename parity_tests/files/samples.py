@@ -31,6 +31,11 @@ TOKENS = ri.Model(
     [ri.Embedding(7, 4), ri.Reshape((-1, 2)), ri.GlobalAveragePooling1D(), ri.Dense(2)], (5,)
 )
 SQUARE = ri.Model([ri.Dense(3, "tanh") for _ in range(12)], (3,))
+# Models of keras_side.py that are frozen, thawed, or called with training=False.
+FINE_TUNED = [
+    *("thawed_in_functional", "thawed_in_sequential", "frozen_functional", "frozen_sequential"),
+    *("plain_dropout", "idle_dropout", "idle_base", "dropout_after_idle_base"),
+]
 
 
 def weights_of(model):
@@ -40,3 +45,15 @@ def weights_of(model):
 
 def same_arrays(first, second):
     return len(first) == len(second) and all(map(np.array_equal, first, second))
+
+
+def assert_trains_like(facts, model, weights):
+    """`facts` are `keras_side.training_facts` of the live model."""
+    assert len(model.with_role("trainable")) == facts["trainable"]
+    drops = any(isinstance(layer, ri.Dropout) and layer.rate for layer in model.layers)
+    assert drops == (facts["loss"] is None)
+    if facts["trainable"] and not drops:
+        backend = ri.NumpyBackend(ri.FedAvg(model, loss=ri.MeanSquaredError()))
+        batch = np.array(facts["x"]), np.zeros(len(facts["x"]))
+        loss = backend.next(backend.initialize(weights), [[batch]]).metrics["loss"]
+        np.testing.assert_allclose(loss, facts["loss"], rtol=1e-4)

@@ -10,10 +10,17 @@ import numpy as np
 import pytest
 
 import refimpl as ri
-from parity_tests.files.samples import EVERY_IMAGE_LAYER, TOKENS, same_arrays, weights_of
+from parity_tests.files.samples import (
+    EVERY_IMAGE_LAYER,
+    FINE_TUNED,
+    TOKENS,
+    assert_trains_like,
+    same_arrays,
+    weights_of,
+)
 
 OURS = {"image": EVERY_IMAGE_LAYER, "tokens": TOKENS}
-THEIRS = ["every_image_layer", "twelve_alike", "nested", "tokens", "built_late"]
+THEIRS = ["every_image_layer", "twelve_alike", "nested", "tokens", "built_late", "one_relu_twice"]
 SUFFIXES = [".keras", ".h5", ".weights.h5"]
 VERSIONS = [pytest.param(2, marks=pytest.mark.tff), pytest.param(3, marks=pytest.mark.keras3)]
 
@@ -90,6 +97,38 @@ def test_frozen_layers_and_penalties_arrive(folder):
     assert model.layers[1].kernel_regularizer == ri.regularizers.L2(0.01)
     assert model.layers[5].kernel_initializer == ri.initializers.HeNormal()
     assert model.layers[11].seed == 1
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+@pytest.mark.parametrize("name", FINE_TUNED)
+def test_a_model_set_up_for_fine_tuning_trains_as_in_keras(folder, name, suffix):
+    facts = json.loads((folder / f"{name}.facts").read_text())
+    if name == "thawed_in_sequential" and facts["trainable"] == 2:
+        # Keras 2 does not save that a Sequential is frozen. Its own load_model finds 4 too.
+        facts["trainable"] = 4
+    assert_trains_like(facts, *ri.load_model(folder / (name + suffix)))
+
+
+def test_a_batchnorm_that_trains_on_fixed_statistics_is_refused(folder):
+    with pytest.raises(ri.InputError, match=r"BatchNormalization.*training=False"):
+        ri.load_model(folder / "fixed_statistics.keras")
+
+
+def test_training_false_is_read_as_the_version_that_wrote_it_means_it(folder, tmp_path):
+    def dropout_rate(config):
+        (tmp_path / "net.json").write_text(json.dumps(config))
+        return ri.load_model(tmp_path / "net.json")[0].layers[2].rate
+
+    config = json.loads((folder / "idle_dropout.json").read_text())
+    for version, rate in [("2.14.0", 0), ("3.0.5", 0.5), ("3.15.1", 0.5), ("3.16.0", 0)]:
+        assert dropout_rate(config | {"keras_version": version}) == rate
+    if "keras_version" in config:  # only Keras 2 puts it in JSON, and not in get_config()
+        assert dropout_rate(config["config"]) == 0
+        return
+    with pytest.raises(ri.InputError, match="expected Keras's version"):
+        dropout_rate(config)
+    del config["config"]["layers"][0]["config"]["optional"]  # as before Keras 3.13
+    assert dropout_rate(config) == 0.5
 
 
 def test_what_is_unsupported_is_refused_by_name(folder, tmp_path):

@@ -5,7 +5,13 @@ import pytest
 
 import refimpl as ri
 from parity_tests import small
-from parity_tests.files.samples import EVERY_IMAGE_LAYER, same_arrays, weights_of
+from parity_tests.files.samples import (
+    EVERY_IMAGE_LAYER,
+    FINE_TUNED,
+    assert_trains_like,
+    same_arrays,
+    weights_of,
+)
 
 pytestmark = pytest.mark.tff
 
@@ -24,7 +30,9 @@ def keras(tb):
     return tf.keras
 
 
-@pytest.mark.parametrize("name", ["every_image_layer", "nested", "tokens", "built_late"])
+@pytest.mark.parametrize(
+    "name", ["every_image_layer", "nested", "tokens", "built_late", "one_relu_twice"]
+)
 def test_a_live_model_predicts_the_same(tb, name):
     from parity_tests.files import keras_side
 
@@ -43,6 +51,50 @@ def test_a_model_returns_from_keras_as_it_went(tb, dtype):
     assert weights == weights_of(model) and back.dtype == dtype
     assert list(map(settings, back.layers)) == list(map(settings, model.layers))
     assert same_arrays(ri.initial_weights(back), ri.initial_weights(model))
+
+
+def test_a_sequential_keeps_every_use_of_a_layer(tb):
+    from parity_tests.files import keras_side
+
+    live = keras_side.randomized(keras_side.one_relu_twice(keras_side.sequential))
+    model, weights = tb.from_keras(live)
+    assert sum(isinstance(layer, ri.ReLU) for layer in model.layers) == 4
+    x = keras_side.inputs_for(live)
+    np.testing.assert_allclose(ri.predict(model, weights, x), live(x), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", FINE_TUNED)
+def test_a_live_model_set_up_for_fine_tuning_trains_the_same(tb, name):
+    from parity_tests.files import keras_side
+
+    live = keras_side.randomized(keras_side.FINE_TUNED[name]())
+    model, weights = tb.from_keras(live)
+    assert_trains_like(keras_side.training_facts(live), model, weights)
+
+
+@pytest.mark.parametrize("change", [lambda y: 1.01 * y, lambda y: y[:, :1]])
+def test_the_probe_finds_what_no_config_shows(tb, keras, change):
+    layer = keras.layers.ReLU()
+    layer.call = lambda x: change(keras.activations.relu(x))
+    live = keras.Sequential([keras.Input((2,)), keras.layers.Dense(8), layer])
+    with pytest.raises(ri.InputError, match="the same outputs from its description"):
+        tb.from_keras(live)
+
+
+def test_converting_leaves_the_model_and_kerass_random_numbers_alone(tb, keras):
+    from parity_tests.files import keras_side
+
+    def next_kernel():
+        return keras_side.sequential((2,), keras.layers.Dense(2)).get_weights()[0]
+
+    live = keras_side.FINE_TUNED["plain_dropout"]()
+    before = live.get_weights()
+    keras.utils.set_random_seed(1)
+    expected = next_kernel()
+    keras.utils.set_random_seed(1)
+    tb.from_keras(live)
+    assert np.array_equal(next_kernel(), expected)
+    assert same_arrays(live.get_weights(), before)
 
 
 def test_tensorflows_own_activations_are_understood(tb, keras, tmp_path):
@@ -77,16 +129,19 @@ def test_what_a_config_cannot_show_is_refused(tb, keras):
     def around(layer):
         return keras.Sequential([keras.Input((2,)), layer])
 
-    penalized, half_frozen = around(keras.layers.Dense(1)), around(keras.layers.Dense(1))
+    def relu(x):
+        return x * x
+
+    penalized = around(keras.layers.Dense(1))
     penalized.add_loss(lambda: penalized.weights[0] ** 2)
-    half_frozen.trainable = False
-    half_frozen.layers[0].trainable = True
+    shared = keras.layers.Dense(2)
     constant = keras.initializers.Constant(np.ones((2, 1)))
     for live, words in [
         (around(Dense(1)), "the subclass Dense"),
         (keras.Sequential([keras.layers.Dense(1)]), "a built Keras model"),
         (penalized, "add_loss"),
-        (half_frozen, "not frozen"),
+        (keras.Sequential([keras.Input((2,)), shared, shared]), "a layer that is shared"),
+        (around(keras.layers.Dense(1, relu)), "activation|same outputs"),
         (around(keras.layers.Dense(1, kernel_initializer=constant)), "Constant"),
         (around(keras.layers.Dense(1, lambda x: x * x)), "activation"),
         (around(keras.layers.Dense(1, kernel_regularizer=lambda w: w[0, 0])), "regularizer"),

@@ -1,5 +1,6 @@
 """Saving and loading without Keras: round trips, matching arrays to a model, PyTorch's layouts."""
 
+import itertools
 import json
 
 import numpy as np
@@ -72,6 +73,48 @@ def test_equal_layers_with_no_order_are_refused(tmp_path):
         ri.load_weights(save(tmp_path / "w.safetensors", arrays), model)
 
 
+@pytest.mark.parametrize(
+    "layers", [("fc1", "fc2", "fc"), ("fc", "fc_1", "fc_2"), ("fc_1", "fc2", "fc3")]
+)
+def test_numbers_order_equal_layers_only_if_all_are_numbered_alike(tmp_path, layers):
+    model = ri.Model([ri.Dense(3, use_bias=False)] * 3, (3,))
+    weights = weights_of(model)
+    state = {f"{layer}.weight": kernel.T for layer, kernel in zip(layers, weights, strict=True)}
+    assert ri.load_weights(save(tmp_path / "w.npz", state), model, layout="pytorch") == weights
+    path = save(tmp_path / "w.safetensors", state)
+    with pytest.raises(ri.InputError, match="tell layers apart"):
+        ri.load_weights(path, model, layout="pytorch")
+    named = ri.Model([ri.Dense(3, use_bias=False, name=layer) for layer in layers], (3,))
+    assert same_arrays(ri.load_weights(path, named, layout="pytorch"), weights)
+
+
+def test_kerass_first_layer_of_a_kind_needs_no_number(tmp_path):
+    model = ri.Model([ri.Dense(3, name=f"layer_{letter}") for letter in "abcdefghijkl"], (3,))
+    path = save(tmp_path / "w.safetensors", weights_of(SQUARE).items())
+    assert same_arrays(ri.load_weights(path, model), weights_of(SQUARE))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "bool"])
+def test_a_quantized_kernel_is_refused(tmp_path, dtype):
+    model = ri.Model([ri.Dense(2)], (3,))
+    arrays = {"dense/kernel": np.ones((3, 2), dtype), "dense/bias": np.zeros(2)}
+    for load in [
+        lambda: ri.load_weights(save(tmp_path / "w.npz", arrays), model),
+        lambda: ri.load_weights(save(tmp_path / "w.safetensors", arrays), model),
+        lambda: ri.predict(model, arrays, np.ones((1, 3))),
+        lambda: ri.NumpyBackend(ri.FedAvg(model)).initialize(arrays),
+    ]:
+        with pytest.raises(ri.InputError, match=rf"dense/kernel.*dtype {dtype}.*scale"):
+            load()
+    assert ri.load_weights(tmp_path / "w.npz")["dense/kernel"].dtype == dtype
+
+
+def test_a_safetensors_file_keeps_its_architecture_under_the_key_of_format_1(tmp_path):
+    ri.save_model(path := tmp_path / "net.safetensors", SQUARE, weights_of(SQUARE))
+    with safetensors.safe_open(path, "numpy") as file:
+        assert "refimpl.model.v1" in file.metadata()
+
+
 def test_weights_of_another_model_are_refused(tmp_path):
     def model(*layers):
         return ri.Model(layers, (3,))
@@ -131,6 +174,44 @@ def test_a_pytorch_state_dict_predicts_what_it_did(tmp_path, form):
     if form != "list.npz":
         with pytest.raises(ri.InputError, match="layout='pytorch'"):
             ri.load_weights(path, model)
+
+
+def pytorch_windows(x, span, stride, padding, fill):
+    """Of (n, height, width), padded alike on all sides as PyTorch documents."""
+    padded = np.pad(x, [(0, 0), (padding, padding), (padding, padding)], constant_values=fill)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (span, span), axis=(1, 2))
+    return windows[:, ::stride, ::stride]
+
+
+@pytest.mark.parametrize("kind", [ri.Conv2D, ri.MaxPooling2D, ri.AveragePooling2D])
+def test_same_padding_loads_exactly_where_pytorch_computes_the_same(tmp_path, kind):
+    rng, outcomes = np.random.default_rng(0), set()
+    for size, span, stride in itertools.product(range(6, 12), range(1, 6), range(1, 4)):
+        x, kernel = rng.normal(size=(20, size, size)), rng.normal(size=(span, span))
+        if kind is ri.Conv2D:
+            layers = [ri.Conv2D(1, span, stride, "same", use_bias=False)]
+            weights = [kernel[:, :, None, None]]
+        else:
+            layers = [ri.Conv2D(1, 1, use_bias=False), kind(span, stride, "same")]
+            weights = [np.ones((1, 1, 1, 1))]
+        model = ri.Model(layers, (size, size, 1), "float64")
+        ours = ri.predict(model, weights, x[..., None])[..., 0]
+        agreements = []
+        for padding in range(span // 2 + 1):
+            fill = -np.inf if kind is ri.MaxPooling2D else 0
+            windows = pytorch_windows(x, span, stride, padding, fill)
+            if windows.shape[:3] == ours.shape:
+                reduce = {ri.Conv2D: np.sum, ri.MaxPooling2D: np.max}.get(kind, np.mean)
+                theirs = reduce(windows * kernel if kind is ri.Conv2D else windows, axis=(3, 4))
+                agreements.append(np.allclose(ours, theirs))
+        path = save(tmp_path / "w.npz", {"conv.weight": weights[0].transpose(3, 2, 0, 1)})
+        if not all(agreements):
+            with pytest.raises(ri.InputError, match="padding"):
+                ri.load_weights(path, model, layout="pytorch")
+        elif agreements:
+            assert same_arrays(ri.load_weights(path, model, layout="pytorch"), weights)
+        outcomes.add((stride > 1, all(agreements)))
+    assert outcomes >= {(True, True), (True, False), (False, True)}
 
 
 def test_a_pytorch_embedding_is_neither_transposed_nor_reordered(tmp_path):

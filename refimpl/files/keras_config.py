@@ -16,7 +16,7 @@ def model_from_config(
 ) -> Model:
     """`input_shape` is needed only where the configuration leaves a size open."""
     with naming(where), reporting_damage(where, "a Keras architecture"):
-        everything = list(chain(config))
+        everything = chain(config)
         entries = [entry for entry in everything if class_of(entry) != "InputLayer"]
         layers = []
         for entry in entries:

@@ -4,12 +4,14 @@ import collections
 import re
 from collections.abc import Iterable
 
+from refimpl.descriptions.layers import DEFAULT_NAMES
 from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
 from refimpl.files.stored import WEIGHT_NAMES, Stored, natural_key, split_name
 from refimpl.weights import Array
 
 Wanted = dict[tuple[str, str], Shape]  # (layer, weight) -> shape, in the model's order
+_KERAS_FIRST = re.compile(rf"\b({'|'.join(DEFAULT_NAMES.values())})$")
 _NAME_THEM = "Give the model's layers the names in the file, or load it with its own architecture."
 
 
@@ -75,7 +77,8 @@ def _by_shapes(shapes: Wanted) -> dict[tuple[tuple[str, Shape], ...], list[str]]
 
 
 def _differ_in_numbers_only(names: Iterable[str]) -> bool:
-    return len({re.sub(r"_?\d+", "", name) for name in names}) <= 1
+    """Keras leaves the number off its first layer of a kind. Others' "fc" may follow "fc2"."""
+    return len({re.sub(r"\d+", "0", _KERAS_FIRST.sub(r"\1_0", name)) for name in names}) <= 1
 
 
 def _check_fit(name: str, array: Array, key: tuple[str, str], shape: Shape) -> None:

@@ -56,7 +56,9 @@ def read_stored(path: FilePath, config: Entry | None = None) -> Stored:
 def _read_hdf5(path: FilePath, config: Entry | None) -> Stored:
     with open_hdf5(path) as nodes:
         text = nodes[""].attrs.get("model_config")
-        own = None if text is None else _config(path, parse_json(str(path), text))
+        own = None
+        if text is not None:
+            own = _config(path, parse_json(str(path), text), nodes[""].attrs.get("keras_version"))
         return replace(read_keras_weights(path, nodes, own or config), architecture=own)
 
 
@@ -64,7 +66,12 @@ def _read_zip(path: FilePath) -> Stored:
     with open_zip(path, "Save it again.") as archive:
         members = archive.namelist()
         if "config.json" in members:
-            config = _config(path, read_json_member(archive, "config.json"))
+            metadata = (
+                read_json_member(archive, "metadata.json") if "metadata.json" in members else {}
+            )
+            config = _config(
+                path, read_json_member(archive, "config.json"), metadata.get("keras_version")
+            )
             with open_hdf5(path, read_member(archive, "model.weights.h5")) as nodes:
                 return replace(read_keras_weights(path, nodes, config), architecture=config)
     if any(name.endswith("data.pkl") for name in members):
@@ -75,14 +82,15 @@ def _read_zip(path: FilePath) -> Stored:
     return Stored(read_npz(path), "saved")
 
 
-def _config(path: FilePath, config: Any) -> Entry:
+def _config(path: FilePath, config: Any, version: str | None = None) -> Entry:
+    """The architecture, with the `keras_version` that wrote it where the file records one."""
     if isinstance(config, str):  # json.dump(model.to_json(), file) encodes it twice
         config = parse_json(str(path), config)
     match config:
         case {"class_name": str(), "config": dict() | list()}:
-            return config
+            return {"keras_version": version} | config
         case {"layers": list()}:  # from get_config, which leaves out the class
             kind = "Functional" if "output_layers" in config else "Sequential"
-            return {"class_name": kind, "config": config}
+            return {"class_name": kind, "config": config, "keras_version": version}
     found = f"JSON with the keys {list(config)[:5]}" if isinstance(config, dict) else brief(config)
     raise InputError(str(path), "a Keras architecture", found, "Write it with model.to_json().")

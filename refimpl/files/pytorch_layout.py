@@ -21,6 +21,7 @@ _NAMES = {
 }
 # Keras's axes in PyTorch's order: (outputs, inputs), and (outputs, inputs, height, width).
 _KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
+_Windowed = layers.Conv2D | layers.MaxPooling2D | layers.AveragePooling2D
 
 
 def has_pytorch_names(stored: Stored) -> bool:
@@ -29,6 +30,7 @@ def has_pytorch_names(stored: Stored) -> bool:
 
 def from_pytorch(stored: Stored, model: Model) -> list[Array]:
     """A `state_dict`, or the list of its values, as the model's arrays."""
+    _check_paddings(model)
     # The only scalars are BatchNorm's num_batches_tracked, which Keras does not keep.
     arrays = {name: array for name, array in stored.arrays.items() if array.ndim}
     keys = [split_name(parameter.name) for parameter in model.parameters]
@@ -47,6 +49,42 @@ def from_pytorch(stored: Stored, model: Model) -> list[Array]:
         # A Dense layer's bias belongs to its outputs, which are in the same order in both.
         converted.append(array[rows[layer]] if layer in rows and weight != "bias" else array)
     return converted
+
+
+def _check_paddings(model: Model) -> None:
+    for layer, before, after in zip(model.layers, model.shapes, model.shapes[1:], strict=False):
+        windowed = (layers.Conv2D, layers.MaxPooling2D, layers.AveragePooling2D)
+        if isinstance(layer, windowed) and layer.padding == "same":
+            _check_padding(layer, before, after)
+
+
+def _check_padding(layer: _Windowed, before: Shape, after: Shape) -> None:
+    """Refuses a "same" whose windows may lie elsewhere than those of the PyTorch layer.
+
+    PyTorch pads both sides alike, by a number that its weights do not record. Keras pads as little
+    as it can, and puts an odd row or column after the image.
+    """
+    if isinstance(layer, layers.Conv2D):
+        sizes = zip(layer.kernel_size, layer.dilation_rate, strict=True)
+        spans = tuple((size - 1) * gap + 1 for size, gap in sizes)
+    else:
+        spans = layer.pool_size
+    where = f"layer {layer.name}"
+    expected = "padding that PyTorch does alike"
+    advice = (
+        "Use padding='valid' if the PyTorch layer has none. If it was made to pad as Keras does, "
+        "transpose the kernels yourself and load them in Keras's layout."
+    )
+    for size, outputs, span, stride in zip(before, after, spans, layer.strides, strict=False):
+        total = max((outputs - 1) * stride + span - size, 0)
+        found = f"padding='same', which adds {total // 2} before and {total - total // 2} after"
+        for padding in range(span // 2 + 1):
+            if (size + 2 * padding - span) // stride + 1 == outputs and padding != total // 2:
+                hint = f"PyTorch's padding={padding} gives that shape from other pixels. {advice}"
+                raise InputError(where, expected, found, hint)
+        if total and isinstance(layer, layers.AveragePooling2D):
+            hint = f"PyTorch counts the padding in the average, and Keras does not. {advice}"
+            raise InputError(where, expected, found, hint)
 
 
 def _flattened_rows(model: Model) -> dict[str | None, Array]:

@@ -15,7 +15,7 @@ from refimpl.files.reading import COPY_AGAIN, FilePath, parse_json
 from refimpl.files.stored import Stored, in_reading_order
 from refimpl.weights import Array, Weights
 
-_MODEL_KEY = "refimpl.descriptions.model.v1"
+_MODEL_KEY = "refimpl.model.v1"
 _DTYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)},
