@@ -16,7 +16,7 @@ digits = ri.load_digits()
 x, y = digits.x[:20].reshape(20, 64).astype(float), digits.y[:20]
 
 for row in np.hstack(digits.x[:5, :, :, 0]):
-    print("".join(" ░▒▓█"[round(4 * ink)] * 2 for ink in row))
+    print("".join(" .+#@"[round(4 * ink)] * 2 for ink in row))
 print("labels:", y[:5])
 
 # %% [markdown]

@@ -84,7 +84,7 @@ runs["skewed"][2].figures()["paths"]
 
 # %%
 springs = {}
-print("μ     client's move  server's move  server's loss after 10 rounds")
+print("mu    client's move  server's move  server's loss after 10 rounds")
 for strength in (0.0, 0.01, 0.1, 1.0):
     fedprox = ri.FedProx(model, ri.SGD(0.5), proximal_strength=strength)
     client_move, server_move = first_round(fedprox, splits["skewed"])

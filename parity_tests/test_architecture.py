@@ -17,8 +17,9 @@ LEVELS = {
     "checking": 2,
     "teaching": 3,
     "report": 3,
-    "cli": 4,
-    "__main__": 4,
+    "training": 4,
+    "cli": 5,
+    "__main__": 5,
 }
 
 

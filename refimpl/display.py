@@ -3,6 +3,8 @@
 import io
 from typing import Any
 
+from refimpl.encoding import printable
+
 _HTML = '<pre style="white-space:pre;overflow-x:auto;line-height:1.3">{code}</pre>'
 
 
@@ -30,7 +32,7 @@ class Displayed:
 
     def __str__(self) -> str:
         lines = self._recorded().export_text().splitlines()
-        return "\n".join(line.rstrip() for line in lines).strip("\n")
+        return printable("\n".join(line.rstrip() for line in lines).strip("\n"))
 
     def _repr_html_(self) -> str:
         return str(self._recorded().export_html(inline_styles=True, code_format=_HTML))

@@ -117,8 +117,51 @@ def test_a_function_is_kept_by_name_and_never_run_from_a_file(tmp_path):
     saved = ri.load_checkpoint(path)
     with pytest.raises(ri.InputError, match="the Python function halving, got only its name"):
         run(ri.NumpyBackend(saved.recipe), saved.state, 1)
-    with pytest.raises(ri.InputError, match=r"name = 'halving'.*name = '<lambda>'"):
-        ri.load_checkpoint(path, ri.FedAvg(MODEL, ri.SGD(lambda step: 0.1)))
+    assert ri.load_checkpoint(path, saved.recipe).state == saved.state
+
+
+def with_rate(field, rate):
+    kind = ri.MimeLite if field == "base_optimizer" else ri.FedAvg
+    return kind(MODEL, **{field: ri.SGD(rate)})
+
+
+@pytest.mark.parametrize("field", ["client_optimizer", "server_optimizer", "base_optimizer"])
+@pytest.mark.parametrize("step", [0, 17, 29, 30, 100])
+def test_functions_are_compared_by_the_rates_that_they_give(tmp_path, field, step):
+    def same_by_another_name(step):
+        return 0.1
+
+    recipe = with_rate(field, lambda step: 0.1)
+    state = dataclasses.replace(ri.NumpyBackend(recipe).initialize(), round=30)
+    ri.save_checkpoint(path := tmp_path / "run", state, recipe)
+    assert ri.load_checkpoint(path, with_rate(field, same_by_another_name)).state == state
+    with pytest.raises(ri.InputError) as error:
+        ri.load_checkpoint(path, with_rate(field, lambda at: 0.2 if at == step else 0.1))
+    assert error.value.found == f"recipe.{field}.learning_rate({step}) = 0.2"
+
+
+def test_a_list_of_rates_may_grow_but_not_shrink(tmp_path):
+    def listed(*rates):
+        return with_rate("client_optimizer", lambda step: rates[step])
+
+    backend = ri.NumpyBackend(listed(0.3, 0.2))
+    state = run(backend, backend.initialize(), 2)
+    ri.save_checkpoint(path := tmp_path / "run", state, backend.recipe)
+    assert ri.load_checkpoint(path, listed(0.3, 0.2, 0.1)).state == state
+    with pytest.raises(ri.InputError, match=r"learning_rate\(1\) = an error"):
+        ri.load_checkpoint(path, listed(0.3))
+
+
+def test_a_function_without_saved_rates_is_compared_by_name(tmp_path):
+    """Version 0.1.0 saved none."""
+    recipe = with_rate("client_optimizer", lambda step: 0.1)
+    ri.save_checkpoint(path := tmp_path / "run", ri.NumpyBackend(recipe).initialize(), recipe)
+    good = archive.read_archive(path, "checkpoint", 1)
+    del good.header["rates"]
+    archive.write_archive(path, "checkpoint", 1, good.header, good.arrays)
+    assert ri.load_checkpoint(path, recipe).recipe is recipe
+    with pytest.raises(ri.InputError, match=r"name = '<lambda>', got .*name = 'abs'"):
+        ri.load_checkpoint(path, with_rate("client_optimizer", abs))
 
 
 def test_a_failed_save_keeps_the_last_checkpoint(saved, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 import refimpl as ri
 from parity_tests.report.runs import CLIENTS, DIGITS, MODEL, RECIPE, run
-from refimpl.report import album, closeup, gap_charts
+from refimpl.report import gap_charts, history as history_module, round_detail
 from refimpl.report.history import History
 
 NORMED = ri.Model(
@@ -50,22 +50,24 @@ def shown_rounds(history):
 )
 def test_sizes_angles_and_distances_are_those_of_the_real_updates(recipe):
     backend, state, cohort, result = one_round(recipe)
-    made, _ = closeup.look_into(backend, state, cohort, result, None)
-    for journey, update in zip(made.journeys, backend.client_updates(state, cohort), strict=True):
+    made, _ = round_detail.replay_round(backend, state, cohort, result, None)
+    for client_path, update in zip(
+        made.clients, backend.client_updates(state, cohort), strict=True
+    ):
         names = update.delta.names
         move = -vector(update.delta, names)
         step = vector(result.state.weights, names) - vector(state.weights, names)
         size = np.linalg.norm(move)
-        assert journey.path[0] == (0, 0)
-        assert journey.size == pytest.approx(size)
-        assert journey.agreement == pytest.approx(move @ step / size / np.linalg.norm(step))
-        back = math.dist(journey.path[-1], (made.step, 0))
+        assert client_path.path[0] == (0, 0)
+        assert client_path.size == pytest.approx(size)
+        assert client_path.agreement == pytest.approx(move @ step / size / np.linalg.norm(step))
+        back = math.dist(client_path.path[-1], (made.step, 0))
         assert back == pytest.approx(np.linalg.norm(move - step))
 
 
 def test_a_path_passes_through_the_weights_after_each_batch():
     backend, state, cohort, result = one_round()
-    path = closeup.look_into(backend, state, cohort, result, None)[0].journeys[0].path
+    path = round_detail.replay_round(backend, state, cohort, result, None)[0].clients[0].path
     assert len(path) == len(cohort["a"]) + 1
     for steps, point in enumerate(path):
         (update,) = backend.client_updates(state, [cohort["a"][:steps]])
@@ -124,7 +126,7 @@ def test_other_losses(loss, y, has_labels):
 def test_a_long_run_keeps_few_rounds_and_spreads_them(planned):
     history = run(clients={"a": DIGITS[:2]}, rounds=1500, planned=planned)
     rounds = shown_rounds(history)
-    assert album.MAX_SPREAD // 2 <= len(rounds) <= album.MAX_SPREAD + 1
+    assert history_module.MAX_SPREAD // 2 <= len(rounds) <= history_module.MAX_SPREAD + 1
     assert rounds[0] == 0
     assert rounds[-1] == 1499 if planned else rounds[-1] > 1400
 
@@ -133,12 +135,12 @@ def test_what_is_kept_does_not_grow_with_the_model_the_cohort_or_the_batches():
     def kept(model, clients, epochs):
         crowd = {k: DIGITS[k : k + 1] for k in range(clients)}
         backend, *round = one_round(ri.FedAvg(model), crowd, epochs=epochs)
-        return len(pickle.dumps(closeup.look_into(backend, *round, None)[0]))
+        return len(pickle.dumps(round_detail.replay_round(backend, *round, None)[0]))
 
     wide = ri.Model([ri.Flatten(), ri.Dense(300), ri.Dense(10, "softmax")], input_shape=(8, 8, 1))
     assert kept(wide, 2, 1) == kept(MODEL, 2, 1)
-    assert kept(MODEL, 3 * closeup.MAX_CLIENTS, 1) == kept(MODEL, closeup.MAX_CLIENTS, 1)
-    assert kept(MODEL, 2, 500) <= kept(MODEL, 2, closeup.MAX_POINTS)
+    assert kept(MODEL, 3 * round_detail.MAX_CLIENTS, 1) == kept(MODEL, round_detail.MAX_CLIENTS, 1)
+    assert kept(MODEL, 2, 500) <= kept(MODEL, 2, round_detail.MAX_POINTS)
 
 
 def test_trouble_is_named_and_looked_into(tmp_path):

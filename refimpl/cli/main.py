@@ -2,11 +2,13 @@
 
 import copy
 import importlib
+import sys
 from typing import Any
 
 import click
 
 from refimpl.cli.paths import check_paths
+from refimpl.encoding import printable, spell_out_on_standard_streams
 from refimpl.errors import InputError
 
 _COMMANDS = ("parity", "train", "check", "diff", "doctor", "explain")
@@ -14,6 +16,9 @@ _COMMANDS = ("parity", "train", "check", "diff", "doctor", "explain")
 
 class _BadInput(click.ClickException):
     exit_code = 2
+
+    def format_message(self) -> str:
+        return printable(self.message, sys.stderr.encoding)  # click would send UTF-8 for ASCII
 
 
 def _with_path_check(command: click.Command) -> click.Command:
@@ -30,6 +35,10 @@ def _with_path_check(command: click.Command) -> click.Command:
 class _Commands(click.Group):
     """Each command is `command` in the module of its name, imported only when it is wanted."""
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        spell_out_on_standard_streams()
+        return super().main(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -43,6 +52,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
         except (InputError, ImportError, OSError) as error:
             raise _BadInput(str(error)) from error
 
@@ -52,7 +63,8 @@ class _Commands(click.Group):
 def main() -> None:
     """FedAvg in pure NumPy, proven against TensorFlow Federated (TFF).
 
-    Exit status: 0 for success or a match, 1 for a mismatch or no conclusion, 2 for bad input.
+    Exit status: 0 for success or a match, 1 for a mismatch, no conclusion or a run that diverged,
+    2 for bad input.
 
     \b
     Example:

@@ -12,9 +12,10 @@ from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import console, json_option, print_json, report_option
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
-from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, round_row, run_facts
+from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, run_facts
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.report.history import History
+from refimpl.training.rounds import round_row
 
 _COLUMNS = {
     **TRAINING_COLUMNS,

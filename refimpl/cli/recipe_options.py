@@ -127,7 +127,7 @@ recipe_options = option_group(
         type=click.Choice(["examples", "uniform", "unweighted"]),
         help="By default examples.",
     ),
-    click.option("--proximal-strength", type=float, help="FedProx's μ, by default 0.01."),
+    click.option("--proximal-strength", type=float, help="FedProx's mu, by default 0.01."),
     click.option("--gradient-clip-norm", type=float, help="Bound each client gradient's norm."),
     click.option("--aggregator", type=click.Choice(["mean", "robust"]), default="mean"),
 )

@@ -3,32 +3,51 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
 from refimpl.backend import Backend
 from refimpl.cli.data_options import DataOptions, data_options
-from refimpl.cli.keeping import Keeper, KeepOptions, keep_options
+from refimpl.cli.groups import option_group
 from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import json_option, print_json, report_option
-from refimpl.cli.paths import Output
+from refimpl.cli.paths import LogOutput, Output
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
-from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, round_row, run_facts
+from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, run_facts
 from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.models import check_savable, save_model
-from refimpl.report.history import History
+from refimpl.training.checkpointing import CheckpointOptions, Interrupted
+from refimpl.training.loop import EVALUATIONS, train
 
 _COLUMNS = {
     **TRAINING_COLUMNS,
     "test_loss": ("test loss", ".4f"),
     "test_accuracy": ("test accuracy", ".1%"),
 }
-_EVALUATIONS = 20
+
+_checkpoint_options = option_group(
+    "files",
+    CheckpointOptions,
+    click.option(
+        "--checkpoint",
+        metavar="FILE",
+        type=Output(),
+        help="Keep the run's whole state in this file.",
+    ),
+    click.option("--resume", is_flag=True, help="Go on from --checkpoint, bit for bit."),
+    click.option(
+        "--log",
+        "logs",
+        metavar="PATH",
+        type=LogOutput(),
+        multiple=True,
+        help="A .csv or .jsonl file, or a TensorBoard folder. May be repeated.",
+    ),
+)
 
 
 @click.command()
@@ -36,18 +55,18 @@ _EVALUATIONS = 20
 @data_options
 @round_options
 @recipe_options
-@click.option("--backend", "name", type=click.Choice(["numpy", "tff"]), default="numpy")
+@click.option("--backend", "backend_name", type=click.Choice(["numpy", "tff"]), default="numpy")
 @click.option("--threads", type=click.IntRange(1), help="By default, as many as gain time.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the clients on this Dask scheduler.")
 @click.option(
     "--eval-every",
     type=click.IntRange(1),
-    help=f"Rounds between tests on held-out data. By default, about {_EVALUATIONS} tests in all.",
+    help=f"Rounds between tests on held-out data. By default, about {EVALUATIONS} tests in all.",
 )
 @click.option(
     "--save", metavar="FILE", type=Output(), help="Write the trained model: .keras, .h5, .npz, ..."
 )
-@keep_options
+@_checkpoint_options
 @report_option
 @json_option
 def command(
@@ -55,17 +74,20 @@ def command(
     data: DataOptions,
     plan: RoundOptions,
     algorithm: RecipeOptions,
-    keep: KeepOptions,
+    files: CheckpointOptions,
+    backend_name: str,
+    threads: int | None,
+    scheduler: str | None,
     eval_every: int | None,
     save: str | None,
     report: str | None,
     as_json: bool,
-    **where: Any,
 ) -> None:
     """Train on one backend. The default, NumPy, needs no TensorFlow.
 
     Training figures score each batch just before its step. Test figures score the round's
-    result on held-out examples. Ctrl-C saves a checkpoint.
+    result on held-out examples. Ctrl-C saves a checkpoint. The exit status is 1 for a run
+    that diverged.
 
     \b
     Examples:
@@ -73,43 +95,43 @@ def command(
       refimpl train --data people.csv --client site --label outcome --save net.keras
     """
     problem = model.load(data, plan.seed)
-    recipe, federation = algorithm.build(problem, plan.seed), problem.federation
+    recipe = algorithm.build(problem, plan.seed)
     if save:
         check_savable(save, recipe.model)
-    settings = dataclasses.asdict(data) | dataclasses.asdict(plan)
-    del settings["rounds"]  # a finished run may be extended
-    keeper, history = Keeper(keep, recipe, settings), History(recipe, rounds=plan.rounds)
-    every = eval_every or max(1, plan.rounds // _EVALUATIONS)
+    facts = run_facts(recipe, problem.federation)
+    table = RoundTable(facts, _COLUMNS, as_json)
 
-    with _backend(recipe, **where) as backend:
-        state = keeper.resumed_state() or backend.initialize(problem.weights)
-        facts, rows = run_facts(recipe, federation), []
-        with keeper.keeping(state):
-            table = RoundTable(facts, _COLUMNS, as_json)
-            for round in table.rounds(state.round, plan.rounds):
-                cohort = plan.cohort(federation, round)
-                result = backend.next(state, cohort)
-                if report:
-                    history.add(state, cohort, result)
-                state, row = result.state, round_row(result)
-                due = state.round % every == 0 or state.round == plan.rounds
-                if due:
-                    scores = backend.evaluate(state, plan.test_cohort(federation))
-                    history.add_evaluation(state, scores)
-                    if scores.pooled["num_examples"]:
-                        row |= {f"test_{name}": value for name, value in scores.pooled.items()}
-                keeper.add(state, row)
-                table.add(row, show=due)
-                rows.append(row)
+    with _backend(recipe, backend_name, threads, scheduler) as backend:
+        try:
+            run = train(
+                backend,
+                problem.federation,
+                plan,
+                weights=problem.weights,
+                eval_every=eval_every,
+                files=files,
+                settings=dataclasses.asdict(data),
+                report=report,
+                facts={"Data": facts["Data"], "Backend": backend_name},
+                progress=table.rounds,
+                on_round=table.add,
+            )
+        except Interrupted as stop:
+            click.echo(
+                f"Stopped before round {stop.round}. To go on, repeat the command with: "
+                f"--checkpoint {stop.checkpoint} --resume",
+                err=True,
+            )
+            raise SystemExit(130) from None
 
+    if not run.rows:
+        table.console.print(f"No round is left: the checkpoint has {run.state.round:,} already.")
     if save:
-        save_model(save, recipe.model, state.weights)
-    if report:
-        history.write(report, facts={"Data": facts["Data"], "Backend": where["name"]})
+        save_model(save, recipe.model, run.state.weights)
     if as_json:
-        print_json({"run": facts, "rounds": rows})
-    if not state.server_optimizer.steps:
-        raise click.ClickException("every round was rejected; refimpl doctor can say why.")
+        print_json({"run": facts, "rounds": run.rows, "divergence": run.divergence})
+    if run.divergence:
+        raise click.ClickException(run.divergence)
 
 
 @contextlib.contextmanager

@@ -54,6 +54,23 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locked(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Keeps other runs from `path`. The system releases the lock if this process is killed."""
+    import filelock  # slow to import, and most programs lock nothing
+
+    target = real_path(path)
+    try:
+        lock = filelock.FileLock(target.with_name(f".{target.name}.lock")).acquire(timeout=0)
+    except filelock.Timeout:
+        hint = "Wait for that run to end, or stop it."
+        raise InputError(
+            str(path), "a file of its own", "one that another run is using", hint
+        ) from None
+    with lock:
+        yield
+
+
 def _new_scratch(target: Path) -> Path:
     """An empty file beside `target`, which is no more open to others than `target` is."""
     scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name}")

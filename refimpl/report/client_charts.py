@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from refimpl.report import charts
 from refimpl.report.charts import PALETTE, Chart, Spec
-from refimpl.report.closeup import MAX_CLIENTS, Closeup, Journey, Point
+from refimpl.report.round_detail import MAX_CLIENTS, ClientPath, Point, RoundDetail
 
 _MAX_NAMES = 12  # more would overlap; hovering still names every client
 _BREAK = (math.nan, math.nan)
@@ -20,32 +20,32 @@ _UPDATES = (
 )
 
 
-def client_charts(closeups: Sequence[Closeup]) -> Iterator[Chart]:
-    def chart(name: str, title: str, caption: str, draw: Callable[[Closeup], Spec]) -> Chart:
-        frames = [{"name": str(closeup.round), **draw(closeup)} for closeup in closeups]
+def client_charts(details: Sequence[RoundDetail]) -> Iterator[Chart]:
+    def chart(name: str, title: str, caption: str, draw: Callable[[RoundDetail], Spec]) -> Chart:
+        frames = [{"name": str(detail.round), **draw(detail)} for detail in details]
         return Chart(name, title, caption, frames[0]["data"], frames[0]["layout"], frames)
 
-    if closeups:
-        whole = all(closeup.complete for closeup in closeups)
+    if details:
+        whole = all(detail.complete for detail in details)
         cut = "" if whole else f" Only a round's first {MAX_CLIENTS} clients are shown."
         yield chart("paths", "Away from the server and back", _PATHS + cut, _paths)
         yield chart("updates", "Size and agreement of the updates", _UPDATES + cut, _updates)
 
 
-def _paths(closeup: Closeup) -> Spec:
-    journeys, server = closeup.journeys, (closeup.step, 0.0)
+def _paths(detail: RoundDetail) -> Spec:
+    clients, server = detail.clients, (detail.step, 0.0)
     paths = [
-        [(along, -off if index % 2 else off) for along, off in journey.path]
-        for index, journey in enumerate(journeys)
+        [(along, -off if index % 2 else off) for along, off in client.path]
+        for index, client in enumerate(clients)
     ]
-    few = len(journeys) <= _MAX_NAMES
-    back = [[path[-1], server] for path, j in zip(paths, journeys, strict=True) if j.size]
+    few = len(clients) <= _MAX_NAMES
+    back = [[path[-1], server] for path, each in zip(paths, clients, strict=True) if each.size]
     data = [_lines(back, mode="lines", line={"color": "#aab3c0", "width": 1, "dash": "dot"})]
     for index, colour in enumerate(PALETTE):  # one trace for a colour keeps the frames small
         look = {"line": {"color": colour, "width": 2 if few else 1}, "marker": {"size": 4}}
         mode = "lines+markers" if few else "lines"
         data.append(_lines(paths[index :: len(PALETTE)], mode=mode, **look))
-    data += [_ends(journeys, [path[-1] for path in paths], few), _server(server)]
+    data += [_ends(clients, [path[-1] for path in paths], few), _server(server)]
     points = [server, (0.0, 0.0), *(point for path in paths for point in path)]
     across, up = (_span(point[part] for point in points) for part in (0, 1))
     layout = charts.layout(
@@ -72,15 +72,15 @@ def _lines(paths: Iterable[Sequence[Point]], **look: object) -> Spec:
     return _points([p for path in paths for p in (*path, _BREAK)]) | {"hoverinfo": "skip", **look}
 
 
-def _ends(journeys: Sequence[Journey], ends: Sequence[Point], named: bool) -> Spec:
-    colours = _colours(journeys)
+def _ends(clients: Sequence[ClientPath], ends: Sequence[Point], named: bool) -> Spec:
+    colours = _colours(clients)
     return _points(ends) | {
         "mode": "markers+text",
         "marker": {"color": colours, "size": 10 if named else 6},
-        "text": [charts.label(j.client, 14) if named and j.size else "" for j in journeys],
+        "text": [charts.label(each.name, 14) if named and each.size else "" for each in clients],
         "textposition": ["top center" if off >= 0 else "bottom center" for _, off in ends],
         "textfont": {"color": colours},
-        "hovertext": [_hover(journey) for journey in journeys],
+        "hovertext": [_hover(client) for client in clients],
         "hoverinfo": "text",
         "cliponaxis": False,
     }
@@ -101,23 +101,21 @@ def _server(end: Point) -> Spec:
     }
 
 
-def _updates(closeup: Closeup) -> Spec:
-    journeys = closeup.journeys
+def _updates(detail: RoundDetail) -> Spec:
+    clients = detail.clients
     bar = {
         "type": "bar",
-        "marker": {"color": _colours(journeys)},
-        "hovertext": [_hover(journey) for journey in journeys],
+        "marker": {"color": _colours(clients)},
+        "hovertext": [_hover(client) for client in clients],
         "hoverinfo": "text",
     }
-    sizes = [journey.size for journey in journeys]
-    agreements = [journey.agreement if closeup.step else math.nan for journey in journeys]
-    names = [journey.client for journey in journeys] if len(journeys) <= 2 * _MAX_NAMES else []
+    sizes = [client.size for client in clients]
+    agreements = [client.agreement if detail.step else math.nan for client in clients]
+    names = [client.name for client in clients] if len(clients) <= 2 * _MAX_NAMES else []
     lowest = -1.05 if any(agreement < 0 for agreement in agreements) else 0
     layout = charts.layout(
         420,
-        xaxis=charts.named_axis(
-            "client", names, 14, anchor="y2", range=[-0.6, len(journeys) - 0.4]
-        ),
+        xaxis=charts.named_axis("client", names, 14, anchor="y2", range=[-0.6, len(clients) - 0.4]),
         yaxis=charts.axis("size", domain=[0.55, 1], range=[0, _span([0.0, *sizes])[1]]),
         yaxis2=charts.axis("agreement", domain=[0, 0.45], range=[lowest, 1.05]),
         showlegend=False,
@@ -126,12 +124,12 @@ def _updates(closeup: Closeup) -> Spec:
     return {"data": [data[0], data[1] | {"yaxis": "y2"}], "layout": layout}
 
 
-def _colours(journeys: Sequence[Journey]) -> list[str]:
-    return [PALETTE[index % len(PALETTE)] for index in range(len(journeys))]
+def _colours(clients: Sequence[ClientPath]) -> list[str]:
+    return [PALETTE[index % len(PALETTE)] for index in range(len(clients))]
 
 
-def _hover(journey: Journey) -> str:
-    facts = f"size {journey.size:.3g}, agreement {journey.agreement:.2f}"
-    if not journey.size:
-        facts = "dropped: its delta was not finite" if journey.dropped else "did not move"
-    return f"client {charts.label(journey.client)}<br>{facts}"
+def _hover(client: ClientPath) -> str:
+    facts = f"size {client.size:.3g}, agreement {client.agreement:.2f}"
+    if not client.size:
+        facts = "dropped: its delta was not finite" if client.dropped else "did not move"
+    return f"client {charts.label(client.name)}<br>{facts}"

@@ -1,6 +1,5 @@
 """Charts of one number a round: loss, accuracy and the learning rates."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from refimpl.report import charts
@@ -27,14 +26,14 @@ _EVALUATED = " The evaluation at n scores the server's weights after n rounds."
 
 
 def new_curves() -> Curves:
-    return {quantity: defaultdict(dict) for quantity in _TITLES}
+    return {quantity: {} for quantity in _TITLES}
 
 
 def plot(curves: Curves, line: str, round: int, values: Mapping[str, float | None]) -> None:
     """Adds those of the `values` that have a chart."""
     for quantity, lines in curves.items():
         if (value := values.get(quantity)) is not None:
-            lines[line][round] = float(value)
+            lines.setdefault(line, {})[round] = float(value)
 
 
 def curve_charts(curves: Curves) -> Iterator[Chart]:

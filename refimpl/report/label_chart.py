@@ -1,7 +1,7 @@
 """The chart of which classes each client holds."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from refimpl.report import charts
 from refimpl.report.charts import Chart
@@ -9,7 +9,7 @@ from refimpl.report.charts import Chart
 MAX_CLIENTS = 40
 MAX_CLASSES = 100
 
-Labels = Mapping[Hashable, Counter[int]]
+Labels = Mapping[str, Mapping[int, int]]  # client -> class -> examples
 
 
 def label_charts(labels: Labels) -> Iterator[Chart]:
@@ -19,7 +19,10 @@ def label_charts(labels: Labels) -> Iterator[Chart]:
     if not totals:
         return
     classes = sorted(name for name, _ in totals.most_common(MAX_CLASSES))
-    shares = [[c[name] / (c.total() or 1) for name in classes] for c in labels.values()]
+    shares = [
+        [counts.get(name, 0) / (sum(counts.values()) or 1) for name in classes]
+        for counts in labels.values()
+    ]
     grid = {
         "type": "heatmap",
         "z": [charts.rounded(row, digits=3) for row in shares],

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.encoding import printable
 from refimpl.errors import brief
 
 _CLOSE = 1e-6  # of the largest expected value: loose enough for finite differences
@@ -28,9 +29,9 @@ def exercise(test: Callable[[], None]) -> bool:
     except NotImplementedError:
         print("Not yet: write your answer in the cell above, then run both cells again.")
     except _NotYetError as error:
-        print(f"Not yet: {error}")
+        print(printable(f"Not yet: {error}"))
     except Exception:
-        print(f"Not yet: that raised an error.\n{traceback.format_exc()}")
+        print(printable(f"Not yet: that raised an error.\n{traceback.format_exc()}"))
     else:
         print("Correct.")
         return True
@@ -45,8 +46,9 @@ def expect(found: Any, expected: Any, hint: str) -> None:
         raise _NotYetError(f"expected shape {np.shape(expected)}, got {np.shape(found)}. {hint}")
     gap = np.abs(np.subtract(found, expected)).max()
     if not gap <= _CLOSE * np.abs(expected).max():
-        values = f"expected {brief(expected)}, got {brief(found)}"
-        raise _NotYetError(f"{f'off by up to {gap:.2g}' if np.ndim(found) else values}. {hint}")
+        if np.ndim(found):
+            raise _NotYetError(f"off by up to {gap:.2g}. {hint}")
+        raise _NotYetError(f"expected {brief(expected)}, got {brief(found)}. {hint}")
 
 
 def expect_that(holds: bool, otherwise: str) -> None:

@@ -1,4 +1,4 @@
-"""One round seen from close by: where each client went, in two numbers a step.
+"""One round in detail: where each client went, in two numbers a step.
 
 A point of weight space is placed by how far it lies along the server's step, and how far off
 that line. So its distances from the old and the new server model are both exact, as is its angle
@@ -8,7 +8,7 @@ to the step, whatever the model's size. Distances between two clients are not ke
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,6 @@ from refimpl.engine.broadcast import Broadcast
 from refimpl.engine.network import Network
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.errors import InputError
-from refimpl.report.thinning import Thinned
 from refimpl.teaching.watching import watch_client
 from refimpl.weight_checks import check_update
 from refimpl.weights import Array
@@ -33,8 +32,8 @@ Point = tuple[float, float]  # (along the server's step, off its line)
 
 
 @dataclass(frozen=True)
-class Journey:
-    client: Hashable
+class ClientPath:
+    name: str
     path: Sequence[Point]  # from the server's model, to the update that the client sent
     dropped: bool
 
@@ -50,11 +49,29 @@ class Journey:
 
 
 @dataclass(frozen=True)
-class Closeup:
+class RoundDetail:
     round: int
     step: float  # the length of the server's
-    journeys: Sequence[Journey]
+    clients: Sequence[ClientPath]
     complete: bool  # the cohort had no more clients than these
+
+
+class _EvenSample:
+    """Keeps every `stride`-th point. Past MAX_POINTS, it keeps every other one of those."""
+
+    def __init__(self) -> None:
+        self.stride = 1
+        self.offered = 0
+        self.kept: list[Point] = []
+
+    def offer(self, make: Callable[[], Point]) -> None:
+        """`make` is called only for a point that is kept."""
+        if self.offered % self.stride == 0:
+            self.kept.append(make())
+        self.offered += 1
+        if len(self.kept) > MAX_POINTS:
+            self.kept = self.kept[::2]
+            self.stride *= 2
 
 
 class _Plane:
@@ -69,25 +86,27 @@ class _Plane:
         return along, float(np.linalg.norm(move - along * self.direction))
 
 
-def look_into(
+def replay_round(
     backend: NumpyBackend,
     state: State,
     cohort: Cohort,
     result: RoundResult,
     updates: Iterable[ClientUpdate] | None,
-) -> tuple[Closeup, dict[Hashable, Counter[int]]]:
+) -> tuple[RoundDetail, dict[Hashable, Counter[int]]]:
     """Trains the first clients again, watching. Also returns the classes that each one saw."""
     broadcast = backend.broadcast(state)
     end = backend.layout.pack(result.state.weights)
     plane = _Plane(broadcast.weights[broadcast.moving], end[broadcast.moving])
     sent = {update.client: update for update in _rereadable("updates", updates or [])}
     clients = clients_of(_rereadable("cohort", cohort))
-    journeys, labels = [], {}
+    paths, labels = [], {}
     for client, batches in itertools.islice(clients, MAX_CLIENTS):
         if updates is None or client in sent:
-            journey, labels[client] = _follow(broadcast, plane, client, batches, sent.get(client))
-            journeys.append(journey)
-    return Closeup(state.round, plane.length, journeys, next(clients, None) is None), labels
+            client_path, labels[client] = _follow(
+                broadcast, plane, client, batches, sent.get(client)
+            )
+            paths.append(client_path)
+    return RoundDetail(state.round, plane.length, paths, next(clients, None) is None), labels
 
 
 def _follow(
@@ -96,8 +115,8 @@ def _follow(
     client: Hashable,
     batches: Iterable[Batch],
     sent: ClientUpdate | None,
-) -> tuple[Journey, Counter[int]]:
-    path, labels = Thinned[Point](MAX_POINTS), Counter[int]()
+) -> tuple[ClientPath, Counter[int]]:
+    path, labels = _EvenSample(), Counter[int]()
 
     def observe(network: Network, x: Array, y: Array) -> None:
         path.offer(lambda: plane.place(network.w[broadcast.moving] - plane.start))
@@ -109,7 +128,7 @@ def _follow(
         delta = broadcast.layout.pack(check_update(broadcast.recipe, sent).delta)
         points.append(plane.place(-delta))
     dropped = (sent or upload).dropped
-    return Journey(client, [(0.0, 0.0)] if dropped else points, dropped), labels
+    return ClientPath(str(client), [(0.0, 0.0)] if dropped else points, dropped), labels
 
 
 def _classes(loss: Loss, y: Array) -> Array:

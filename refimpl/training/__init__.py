@@ -1,0 +1,1 @@
+"""A whole run: its rounds, what it keeps on disk, and whether it diverged."""

@@ -1,0 +1,51 @@
+"""Which examples each round sees, and the row of figures that it leaves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from refimpl.backend import Cohort, RoundResult
+from refimpl.data.cohorts import sample_cohort
+from refimpl.data.federation import Federation
+
+TEST_BATCH = 500
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RoundOptions:
+    rounds: int = 20
+    cohort_size: int | None = None  # None is every client
+    batch_size: int = 10  # 0 is a whole client
+    epochs: int = 1
+    seed: int = 0
+
+    def cohort(self, federation: Federation, round: int) -> Cohort:
+        return sample_cohort(
+            federation.train,
+            round,
+            size=self.cohort_size,
+            batch_size=self.batch_size or None,
+            epochs=self.epochs,
+            seed=self.seed,
+        )
+
+    @staticmethod
+    def test_cohort(federation: Federation) -> Cohort:
+        return sample_cohort(federation.test, batch_size=TEST_BATCH, shuffle=False)
+
+
+def round_row(result: RoundResult) -> Row:
+    # Without examples, TFF's loss of 0 would look like success.
+    scored = result.metrics["num_examples"]
+    train = {name: value for name, value in result.metrics.items() if scored or "num_" in name}
+    return {
+        "round": result.state.round - 1,
+        "client_learning_rate": result.client_learning_rate,
+        "server_learning_rate": result.server_learning_rate,
+        **{f"train_{name}": value for name, value in train.items()},
+        **result.measurements,
+        "dropped": list(result.dropped),
+        "empty": list(result.empty),
+        "rejected": result.rejected,
+    }
