@@ -14,6 +14,7 @@ from tff_backend import metrics
 from tff_backend.aggregators import read_estimates, read_measurements, write_estimates
 from tff_backend.client_half import run_clients
 from tff_backend.feeding import Feed, feeds, in_groups
+from tff_backend.forking import check_not_forked
 from tff_backend.optimizers import tff_optimizer
 from tff_backend.processes import borrows_mime, processes_for
 from tff_backend.schedules import round_rates
@@ -30,6 +31,7 @@ class TffBackend:
         self._names = Translator(recipe)
 
     def initialize(self, weights: Any = None) -> State:
+        check_not_forked()
         recipe, names = self.recipe, self._names
         if weights is None:
             weights = to_keras(recipe.model, seed=recipe.seed).get_weights()
@@ -43,6 +45,7 @@ class TffBackend:
         return State(weights, estimates=initial_estimates(recipe.aggregator), **fresh)
 
     def next(self, state: State, cohort: Cohort) -> RoundResult:
+        check_not_forked()
         recipe, state = self.recipe, check_state(self.recipe, state)
         clients = list(feeds(recipe, state.round, cohort))
         whole = (
@@ -53,14 +56,17 @@ class TffBackend:
         return run_server(recipe, state, list(run_clients(recipe, state, clients)))
 
     def client_updates(self, state: State, cohort: Cohort) -> Iterator[ClientUpdate]:
+        check_not_forked()
         recipe, state = self.recipe, check_state(self.recipe, state)
         return run_clients(recipe, state, feeds(recipe, state.round, cohort))
 
     def server_update(self, state: State, updates: Iterable[ClientUpdate]) -> RoundResult:
+        check_not_forked()
         recipe, state = self.recipe, check_state(self.recipe, state)
         return run_server(recipe, state, [check_update(recipe, update) for update in updates])
 
     def evaluate(self, weights: Any, cohort: Cohort) -> Evaluation:
+        check_not_forked()
         tff_weights = self._names.to_tff(check_weights(self.recipe.model, weights))
         clients: dict[Hashable, Metrics] = {}
         for group in in_groups(feeds(self.recipe, 0, cohort)):

@@ -8,6 +8,8 @@ import platform
 import sys
 import tempfile
 
+from tff_backend.forking import watch_for_forks
+
 VERSION = "0.87.0"
 _INSTALL = (
     "In a clone, type: uv run --python 3.11 refimpl parity\n"
@@ -20,6 +22,7 @@ _INSTALL = (
 def load_tff() -> None:
     if obstacle := _obstacle():
         raise _unavailable(obstacle)
+    watch_for_forks()
     try:
         _import_quietly()
     except Exception as error:

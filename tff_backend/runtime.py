@@ -1,4 +1,4 @@
-"""A TFF runtime whose worker is private and mortal.
+"""A TFF runtime whose worker process opens no port and ends with its parent.
 
 Stock TFF starts a worker that runs anyone's TensorFlow graphs on every network interface, with
 no authentication and no flag to stop it. The worker outlives its parent, and if it dies, TFF
@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,8 @@ from typing import Any
 import grpc
 import tensorflow_federated as tff
 
+from tff_backend.forking import check_not_forked, is_forked, note_worker_started
+
 WORKER_BINARY = Path(tff.__file__).parent / "data" / "worker_binary"
 _START_SECONDS = 60
 # The worker never frees a computation, so it is replaced after this many. States stay valid.
@@ -35,17 +38,20 @@ class WorkerError(RuntimeError):
 
 class _Stub(tff.framework.RemoteExecutorGrpcStub):
     def dispose(self, request: Any) -> None:
-        # Finalizers call this, also once the worker is gone.
-        with contextlib.suppress(grpc.RpcError):
-            super().dispose(request)
+        # Finalizers call this, also once the worker is gone, and in a forked child.
+        if not is_forked():
+            with contextlib.suppress(grpc.RpcError):
+                super().dispose(request)
 
 
 class _Worker:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tff-"))  # mode 0700
+        # Not a TemporaryDirectory, which a forked child would delete when it exits.
+        folder = tempfile.mkdtemp(prefix="tff-")  # mode 0700
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         self.log = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=self._keep, args=(folder, started), daemon=True).start()
+        threading.Thread(target=self._start_and_wait, args=(folder, started), daemon=True).start()
         self.process = started.result()
         cleanup.callback(self.process.wait)
         cleanup.callback(self.process.kill)
@@ -64,7 +70,7 @@ class _Worker:
         options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
         self.stub = _Stub(grpc.insecure_channel(f"unix:{socket}", options))
 
-    def _keep(self, folder: str, started: Future[subprocess.Popen[bytes]]) -> None:
+    def _start_and_wait(self, folder: str, started: Future[subprocess.Popen[bytes]]) -> None:
         """The kernel kills the worker when the *thread* that started it ends, so this one stays."""
         launcher = Path(__file__).with_name("launcher.py")
         try:
@@ -100,16 +106,18 @@ class _Worker:
 
 class _Runtime(tff.framework.SyncContext):
     def __init__(self) -> None:
-        self.lock, self.cleanup = threading.RLock(), contextlib.ExitStack()
+        self.lock = threading.RLock()
+        self.cleanup = contextlib.ExitStack()
         self.compile = functools.lru_cache(256)(tff.backends.native.desugar_and_transform_to_native)
         self.context: Any = None
-        self.seen: set[int] = set()
+        self.computations: set[int] = set()
 
     def invoke(self, comp: Any, arg: Any) -> Any:
+        check_not_forked()
         with self.lock:
-            if len(self.seen) > _COMPUTATIONS_PER_WORKER:
+            if len(self.computations) > _COMPUTATIONS_PER_WORKER:
                 self.close()
-            self.seen.add(id(comp))
+            self.computations.add(id(comp))
             try:
                 self.context = self.context or self._start()
                 return self.context.invoke(comp, arg)
@@ -118,6 +126,7 @@ class _Runtime(tff.framework.SyncContext):
                 raise
 
     def _start(self) -> Any:
+        note_worker_started()
         return tff.framework.SyncExecutionContext(
             tff.framework.ResourceManagingExecutorFactory(_Worker(self.cleanup).executor),
             self.compile,
@@ -126,8 +135,10 @@ class _Runtime(tff.framework.SyncContext):
         )
 
     def close(self) -> None:
+        if is_forked():
+            return  # the worker is the parent's
         self.context = None
-        self.seen.clear()
+        self.computations.clear()
         self.cleanup.close()
 
 
@@ -138,5 +149,6 @@ atexit.register(_runtime.close)
 @contextlib.contextmanager
 def safe_runtime() -> Iterator[None]:
     """Inside this block, your own TFF calls run on the private worker. `TffBackend` always does."""
+    check_not_forked()
     with tff.framework.get_context_stack().install(_runtime):
         yield

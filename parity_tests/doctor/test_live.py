@@ -162,3 +162,115 @@ def test_diff_reads_keras_and_tff_and_names_stock_tffs_statistics(live):
     report = ri.diff(ours, process.next(start, live.cohort()).state)
     assert report.kinds == ["statistics-left-behind"]
     assert [tensor.verdict for tensor in report.tensors].count("different") == 2
+
+
+def statistics_model(trainable=True):
+    layers = [ri.Flatten(), ri.Dense(4), ri.BatchNormalization(trainable=trainable), ri.Dense(10)]
+    return ri.Model([*layers, ri.Softmax()], (28, 28, 1))
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("moving_variance", -0.026, "negative-variance"),
+        ("moving_variance", np.inf, "non-finite"),
+        ("moving_mean", np.nan, "non-finite"),
+        ("moving_mean", -0.026, None),
+        ("moving_variance", 0.0, None),
+    ],
+)
+def test_both_doctors_name_a_statistic_that_cannot_be(live, trainable, name, value, kind):
+    model = statistics_model(trainable)
+    weights = ri.initial_weights(model)
+    weights[f"batch_normalization/{name}"][1] = value
+    keras_model = live.tb.to_keras(model)
+    keras_model.set_weights(weights.to_list())
+    for report in (
+        ri.doctor(ri.FedAvg(model, ri.SGD(1e-6)), live.cohort() if kind else None, weights),
+        live.tb.doctor(keras_model),
+    ):
+        named = [(cause.kind, place) for cause in report.faults for place in cause.where]
+        assert [found for found, _ in named] == ([kind] if kind else [])
+        assert all(f"batch_normalization/{name}" in place for _, place in named)
+
+
+def test_weights_that_fail_only_in_inference_are_found_whatever_their_name(live):
+    class Standardize(live.layers.Layer):
+        def build(self, shape):
+            self.spread = self.add_weight("spread", (), initializer="zeros", trainable=False)
+
+        def call(self, x, training=False):
+            return x if training else x / self.spread
+
+    model = flat(live, live.layers.Dense(10), Standardize(), live.layers.Softmax())
+    (cause,) = live.tb.doctor(model, live.cohort()).causes
+    assert cause.kind == "non-finite" and "inference mode" in cause.evidence
+
+
+@pytest.mark.filterwarnings("ignore:Batch Normalization")
+@pytest.mark.parametrize(("trainable", "kinds"), [(True, ["statistics-left-behind"]), (False, [])])
+def test_only_a_batch_norm_that_trains_leaves_statistics_behind(live, trainable, kinds):
+    model = statistics_model(trainable)
+    assert ri.doctor(ri.FedAvg(model, statistics="frozen"), live.cohort()).kinds == kinds
+    report = live.tb.doctor(lambda: live.wrapped(live.tb.to_keras(model)), live.cohort())
+    assert report.kinds == kinds
+
+    x = live.tf.keras.Input((28, 28, 1))
+    base = live.tb.to_keras(statistics_model())
+    in_fixed_mode = live.tf.keras.Model(x, base(x, training=trainable))
+    assert live.tb.doctor(in_fixed_mode, live.cohort()).kinds == kinds
+
+
+@pytest.mark.parametrize("reduction", ["auto", "sum", "none"])
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("name", ["CategoricalCrossentropy", "SparseCategoricalCrossentropy"])
+def test_labels_that_do_not_fit_the_loss_hide_no_other_fault(live, name, one_hot, reduction):
+    loss = getattr(live.tf.keras.losses, name)(from_logits=True, reduction=reduction)
+    x, y = live.cohort()[0][0].values()
+    y = np.eye(10, dtype="float32")[y[:, 0]] if one_hot else y
+    spec = (live.SPEC["x"], live.tf.TensorSpec([None, y.shape[1]], y.dtype))
+
+    def model_fn():
+        layers = [live.layers.Dense(4, **ZEROS), live.layers.Dense(10), live.layers.Softmax()]
+        return live.wrapped(flat(live, *layers), loss, spec)
+
+    report = live.tb.doctor(model_fn, [[(x, y)]])
+    assert set(report.kinds) - {"label-form"} == {"from-logits-on-probabilities", "zero-kernel"}
+    places = [cause.where for cause in report.faults if cause.kind == "label-form"]
+    fits = one_hot == (name == "CategoricalCrossentropy")
+    assert places == ([] if fits else [("input_spec",), ("client 0",)])
+
+
+def test_a_model_that_cannot_run_on_its_input_spec_gets_a_report(live):
+    spec = (live.tf.TensorSpec([None, 784]), live.SPEC["y"])
+    report = live.tb.doctor(lambda: live.wrapped(flat(live, live.layers.Dense(10)), spec=spec))
+    (cause,) = report.faults
+    assert cause.kind == "forward-pass-fails"
+    assert "expected shape=(None, 28, 28, 1)" in cause.evidence
+
+
+@pytest.mark.parametrize("declared_size", [4, None])
+def test_a_stateful_model_with_a_fixed_batch_size(live, declared_size):
+    tf = live.tf
+    rng = np.random.default_rng(0)
+    x, y = rng.random((14, 5, 3), "float32"), np.arange(14) % 3
+    dataset = tf.data.Dataset.from_tensor_slices((x, y))
+    spec = (tf.TensorSpec([declared_size, 5, 3]), tf.TensorSpec([declared_size], tf.int64))
+
+    def network():
+        gru = live.layers.GRU(8, stateful=True, batch_input_shape=(4, 5, 3))
+        return tf.keras.Sequential([gru, live.layers.Dense(3, "softmax")])
+
+    def model_fn():
+        return live.wrapped(network(), spec=spec)
+
+    report = live.tb.doctor(model_fn, [dataset.batch(4, drop_remainder=True)])
+    assert report.verdict == "healthy" and "not recognized" not in str(report)
+    short_batch = "input-shape" if declared_size else "forward-pass-fails"
+    assert live.tb.doctor(model_fn, [dataset.batch(4)]).kinds == [short_batch]
+
+    model = network()
+    report = live.tb.doctor(model, ri.Examples(x, y))
+    assert (report.verdict, report.examined) == ("healthy", "the model and 12 examples of 1 client")
+    assert not model.layers[0].states[0].numpy().any()

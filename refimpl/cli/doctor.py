@@ -5,7 +5,7 @@ from dataclasses import replace
 import click
 
 from refimpl.checking.doctor.doctor import doctor
-from refimpl.checking.doctor.run_checks import TRIAL_CLIENTS
+from refimpl.checking.doctor.thresholds import TRIAL_CLIENTS
 from refimpl.cli.data_options import DataOptions, data_options
 from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import console, json_option, print_json

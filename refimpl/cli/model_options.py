@@ -7,7 +7,7 @@ import click
 
 from refimpl import zoo
 from refimpl.checking.doctor.doctor import suitable_loss
-from refimpl.checking.doctor.numpy_model import final_squashes
+from refimpl.checking.doctor.numpy_model import final_activations
 from refimpl.cli.data_options import DataOptions
 from refimpl.cli.groups import option_group
 from refimpl.cli.paths import Input
@@ -73,7 +73,7 @@ def _loss_for(model: Model, federation: Federation) -> losses.Loss:
     if federation.classes is None:
         return losses.MeanSquaredError()
     if model.output_shape == (1,):
-        return losses.BinaryCrossentropy(from_logits=not final_squashes(model))
+        return losses.BinaryCrossentropy(from_logits=not final_activations(model))
     return suitable_loss(model)
 
 

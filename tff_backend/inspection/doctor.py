@@ -1,37 +1,39 @@
 """`doctor` for a live Keras model, a TFF model or a `model_fn`."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.checking.doctor.report import DoctorReport
-from refimpl.checking.doctor.run_checks import TRIAL_CLIENTS, examine
+from refimpl.checking.doctor.run_checks import Clients, read_clients, run_checks
+from refimpl.checking.doctor.thresholds import TRIAL_CLIENTS
 from refimpl.checking.findings import Cause
 from refimpl.data.cohorts import LazyClients
-from refimpl.descriptions import losses
-from refimpl.descriptions.fields import Description
+from refimpl.descriptions.losses import SparseCategoricalCrossentropy
 from refimpl.errors import InputError, brief
 from tff_backend.datasets import to_batches
-from tff_backend.inspection.introspection import Forward, Specs, restoring
-from tff_backend.inspection.keras_model import LivePatient
-from tff_backend.inspection.model_fn_checks import build, check_wiring
+from tff_backend.forking import check_not_forked
+from tff_backend.inspection import forward_pass
+from tff_backend.inspection.forward_pass import ForwardPass, KerasLoss, restoring
+from tff_backend.inspection.keras_model import KerasModel, LiveModel
+from tff_backend.inspection.model_fn_checks import all_variables, build, check_variables
 from tff_backend.keras_modes import back_to_eager
-from tff_backend.to_keras import keras_twin
 
 _models = tff.learning.models
 
 
 def doctor(
-    model: Any,
-    clients: Any = None,
+    model: LiveModel | Callable[[], LiveModel],
+    clients: Clients | tff.simulation.datasets.ClientData | None = None,
     weights: Any = None,
     *,
-    loss: Any = None,
-    client_optimizer: Any = None,
+    loss: KerasLoss | None = None,
+    client_optimizer: tff.learning.optimizers.Optimizer | None = None,
     trial_clients: int = TRIAL_CLIENTS,
 ) -> DoctorReport:
     """What will go wrong if TFF trains this `model_fn`, TFF model or Keras model on `clients`.
@@ -40,41 +42,86 @@ def doctor(
     are a `ModelWeights` or a Keras model. `client_optimizer` is one of TFF's. `loss` is for a Keras
     model that is not compiled. A live model is left with the weights that it had.
     """
+    check_not_forked()
     causes: list[Cause] = []
     notes = [] if client_optimizer else ["Assumed SGD at 0.01; client_optimizer= sets it."]
-    optimizer = _checked(client_optimizer or tff.learning.optimizers.build_sgdm(0.01))
+    optimizer = _check_optimizer(client_optimizer or tff.learning.optimizers.build_sgdm(0.01))
     if callable(model) and not isinstance(model, tf.keras.Model):
         model, causes = build(model)
     for part in [model, *getattr(model, "__dict__", {}).values()]:
         if isinstance(part, tf.keras.layers.Layer):
             back_to_eager(part)
-    forward, specs = (
-        _keras(model, loss, notes) if isinstance(model, tf.keras.Model) else _tff(model)
-    )
-    local = getattr(model, "local_variables", [])
-    with restoring([*_variables(model), *local]), _without_retracing_advice():
+    declared = _forward_pass(model, loss, notes)
+
+    batch_size = declared.x_spec.shape[0] if declared.x_spec.shape.rank else None
+    remaining = read_clients(_as_arrays(clients), batch_size)
+    first_client = list(itertools.islice(remaining, 1))
+    real_x = next((x for _, batches in first_client for x, _ in batches if len(x)), None)
+
+    with restoring(all_variables(model)), _without_retracing_advice():
         if weights is not None:
             _start_from(weights, model)
-        patient = LivePatient(forward, model.trainable_variables, specs, optimizer)
-        causes += check_wiring(patient, model)
-        if patient.loss is None:
-            notes.append("The loss was not recognized, so it and the labels are not checked.")
-        trials = trial_clients if patient.variables else 0
-        return examine(patient, _as_arrays(clients), trials, causes, notes)
+        try:
+            working = forward_pass.find_working_pass(declared, real_x)
+        except forward_pass.ForwardPassError as error:
+            causes.append(_cannot_run(declared, error))
+            return DoctorReport(tuple(causes), "the model alone", ("Nothing else was checked.",))
+        if working.forward.y_spec != declared.y_spec and not isinstance(model, tf.keras.Model):
+            causes.append(_wrong_label_spec(declared.y_spec, working.forward.y_spec))
+
+        with restoring(working.variables):
+            under_test = KerasModel(model, working, optimizer)
+            causes += check_variables(under_test, model)
+            if under_test.loss is None:
+                notes.append("The loss was not recognized, so it and the labels are not checked.")
+            every_client = itertools.chain(first_client, remaining)
+            return run_checks(under_test, every_client, trial_clients, causes, notes)
 
 
-def _checked(optimizer: Any) -> Any:
+def _forward_pass(model: LiveModel, loss: KerasLoss | None, notes: list[str]) -> ForwardPass:
+    if isinstance(model, _models.VariableModel):
+        forward = forward_pass.from_tff_model(model)
+    elif isinstance(model, tf.keras.Model):
+        if not (loss := loss or getattr(model, "loss", None)):
+            loss = SparseCategoricalCrossentropy()
+            notes.append(f"Assumed {loss}; loss= sets it.")
+        forward = forward_pass.from_keras_model(model, loss)
+    else:
+        hint = "For a FunctionalModel, pass its Keras model; for refimpl's, call refimpl.doctor."
+        expected = "a model_fn, TFF model or Keras model"
+        raise InputError("doctor(model)", expected, brief(model), hint)
+    if not model.trainable_variables:
+        hint = "Give its first layer an input_shape, so that it is built; or unfreeze a layer."
+        raise InputError("the model", "trainable variables", "none", hint)
+    return forward
+
+
+def _cannot_run(forward: ForwardPass, error: Exception) -> Cause:
+    evidence = (
+        f"On x of shape {forward.x_spec.shape} and y of shape {forward.y_spec.shape}, the model "
+        f"raised: {error}"
+    )
+    fix = "Make the input_spec, the model's input shape, its loss and its metrics agree."
+    return Cause("forward-pass-fails", evidence, fix)
+
+
+def _wrong_label_spec(declared: tf.TensorSpec, working: tf.TensorSpec) -> Cause:
+    evidence = (
+        f"input_spec declares {declared.dtype.name} labels of shape {declared.shape}, on which the "
+        f"model fails. It runs on {working.dtype.name} labels of shape {working.shape}."
+    )
+    fix = (
+        "Use SparseCategoricalCrossentropy for class numbers and CategoricalCrossentropy for "
+        "one-hot rows, or change the labels and input_spec."
+    )
+    return Cause("label-form", evidence, fix, ("input_spec",))
+
+
+def _check_optimizer(optimizer: object) -> tff.learning.optimizers.Optimizer:
     if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
         hint = "TFF 0.87 rejects Keras's; use tff.learning.optimizers.build_sgdm(rate)."
         raise InputError("client_optimizer", "one of TFF's optimizers", brief(optimizer), hint)
     return optimizer
-
-
-def _variables(model: Any) -> list[Any]:
-    if not model.trainable_variables:
-        hint = "Give its first layer an input_shape, so that it is built; or unfreeze a layer."
-        raise InputError("the model", "trainable variables", "none", hint)
-    return [*model.trainable_variables, *model.non_trainable_variables]
 
 
 def _start_from(weights: Any, model: Any) -> None:
@@ -83,7 +130,8 @@ def _start_from(weights: Any, model: Any) -> None:
         weights = _models.ModelWeights.from_model(weights)
     if not isinstance(weights, _models.ModelWeights):
         raise InputError("weights", "ModelWeights or a Keras model", brief(weights), hint)
-    arrays, variables = tf.nest.flatten(tuple(weights)), _variables(model)
+    arrays = tf.nest.flatten(tuple(weights))
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
     wanted, found = ([tuple(each.shape) for each in side] for side in (variables, arrays))
     if found != wanted:
         raise InputError("weights", f"the shapes {wanted}", str(found), hint)
@@ -118,48 +166,3 @@ def _as_arrays(clients: Any) -> Any:
     if isinstance(clients, tf.data.Dataset):
         return [read(clients)]
     return list(map(read, clients)) if isinstance(clients, list | tuple) else clients
-
-
-def _tff(model: Any) -> tuple[Forward, Specs]:
-    if not isinstance(model, _models.VariableModel):
-        hint = "For a FunctionalModel, pass its Keras model; for refimpl's, call refimpl.doctor."
-        raise InputError(
-            "doctor(model)", "a model_fn, TFF model or Keras model", brief(model), hint
-        )
-    spec = model.input_spec
-    leaves = tf.nest.flatten(spec)
-    if len(leaves) != 2 or not all(isinstance(leaf, tf.TensorSpec) for leaf in leaves):
-        hint = "The doctor knows only models with one input and one label."
-        raise InputError("input_spec", "two TensorSpecs, x and y", brief(spec), hint)
-    # tf.nest sorts a mapping's keys, which puts "label" before "pixels".
-    step = -1 if isinstance(spec, Mapping) and min(spec).startswith("label") else 1
-
-    def forward(x: Any, y: Any, training: bool) -> tuple[Any, Any]:
-        output = model.forward_pass(tf.nest.pack_sequence_as(spec, [x, y][::step]), training)
-        return output.loss, output.predictions
-
-    x_spec, y_spec = (tf.TensorSpec([None, *s.shape[1:]], s.dtype) for s in leaves[::step])
-    return forward, (x_spec, y_spec)
-
-
-def _keras(model: Any, loss: Any, notes: list[str]) -> tuple[Forward, Specs]:
-    if len(getattr(model, "inputs", None) or ()) != 1 or len(model.outputs) != 1:
-        hint = "Give it an input_shape, or pass a model_fn that calls from_keras_model."
-        raise InputError("doctor(model)", "a Keras model of one known input", brief(model), hint)
-    if not (loss := loss or getattr(model, "loss", None)):
-        loss = losses.SparseCategoricalCrossentropy()
-        notes.append(f"Assumed {loss}; loss= sets it.")
-    if isinstance(loss, Description):
-        loss = keras_twin(tf.keras.losses, loss)
-    function, (x,), (output,) = tf.keras.losses.get(loss), model.inputs, model.outputs
-    sparse = "sparse" in getattr(function, "__name__", type(function).__name__).lower()
-
-    def forward(x: Any, y: Any, training: bool) -> tuple[Any, Any]:
-        # As in TFF, the loss must not find the logits that Keras attaches to a softmax's output.
-        predictions = tf.identity(model(x, training=training))
-        return tf.reduce_mean(function(y, predictions)), predictions
-
-    y_spec = (
-        tf.TensorSpec([None, 1], tf.int32) if sparse else tf.TensorSpec(output.shape, output.dtype)
-    )
-    return forward, (tf.TensorSpec([None, *x.shape[1:]], x.dtype), y_spec)

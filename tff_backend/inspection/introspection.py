@@ -2,96 +2,103 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from refimpl.checking.doctor import thresholds
 from refimpl.descriptions import losses
+from tff_backend.inspection.forward_pass import ForwardPass, WorkingPass, restoring
 from tff_backend.to_keras import keras_twin
 
-Forward = Callable[[Any, Any, bool], tuple[Any, Any]]  # (x, y, training) -> (loss, predictions)
-Specs = tuple[Any, Any]  # of x and y
-
-_PASSING_ON = {"Identity", "Reshape", "Cast", "Squeeze", "EnsureShape", "ArgMax"}
-_ROWS = 16  # in a made-up batch
+_PASS_THROUGH = {"Identity", "Reshape", "Cast", "Squeeze", "EnsureShape", "ArgMax"}
 
 
-@contextlib.contextmanager
-def restoring(variables: Sequence[Any]) -> Iterator[None]:
-    values = [variable.numpy() for variable in variables]
-    try:
-        yield
-    finally:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
-
-
-def made_up(spec: Any, classes: int = 1, shift: int = 0) -> Any:
-    """A batch that counts through `classes`: as numbers or, if rows are wider, one-hot."""
-    shape = [_ROWS, *(size or _ROWS for size in spec.shape[1:])]
-    numbers, width = (np.arange(_ROWS) // 2 + shift) % classes, np.prod(shape[1:], dtype=int)
-    values = numbers if width == 1 else numbers[:, None] == np.arange(width)
-    return tf.cast(values.reshape(shape), spec.dtype)
+def updated_by_forward_pass(
+    working: WorkingPass, variables: Sequence[tf.Variable]
+) -> list[tf.Variable]:
+    """Those that a forward pass in training changes, like statistics or a recurrent state."""
+    variables = [variable for variable in variables if variable.dtype.is_floating]
+    marker = 0.375  # exact in every dtype, and no value that a made-up batch would keep in place
+    with restoring([*working.variables, *variables]):
+        for variable in variables:
+            variable.assign(tf.ones_like(variable) * marker)
+        working.run(training=True)
+        return [variable for variable in variables if np.any(variable.numpy() != marker)]
 
 
 def identify_loss(
-    forward: Forward, specs: Specs, used: list[Any], outputs: int
+    working: WorkingPass, weights: Sequence[tf.Variable], outputs: int
 ) -> losses.Loss | None:
-    """The loss that changes with the labels as the model's does; any penalty cancels out."""
-    x, rng = made_up(specs[0]), np.random.default_rng(0)
-    labels = made_up(specs[1], max(outputs, 2), shift=1), made_up(specs[1])
-    with restoring(used):
-        for variable in used:  # at zeros, all the losses agree
+    """The loss that changes with the labels as the model's does. Any penalty cancels out."""
+    forward = working.forward
+    rows = len(working.x)
+    labels = [forward.labels(rows, max(outputs, 2), first=1), forward.labels(rows)]
+    rng = np.random.default_rng(0)
+    with restoring(working.variables):
+        for variable in weights:  # at zeros, all the losses agree
             values = rng.normal(0, 0.5 / np.sqrt(np.prod(variable.shape[:-1])), variable.shape)
             variable.assign(tf.cast(values, variable.dtype))
         try:
-            (first, scores), (second, _) = (forward(x, y, False) for y in labels)
+            values, scores = zip(*(forward.run(working.x, y, False) for y in labels), strict=True)
         except tf.errors.InvalidArgumentError:  # one output has no class 1
             return losses.SparseCategoricalCrossentropy() if outputs == 1 else None
+
     for loss in _possible_losses(labels[0].shape[1:].num_elements(), outputs):
-        a, b = (keras_twin(tf.keras.losses, loss)(y, tf.identity(scores)) for y in labels)
-        if a != b and np.allclose(first - second, a - b, rtol=1e-3, atol=1e-6):
+        first, second = map(keras_twin(tf.keras.losses, loss), labels, map(tf.identity, scores))
+        # The model may take the mean over its examples, or their sum.
+        changes = np.array([values[0] - values[1], (values[0] - values[1]) / rows])
+        close = np.isclose(
+            changes,
+            first - second,
+            rtol=thresholds.LOSS_RELATIVE_TOLERANCE,
+            atol=thresholds.LOSS_ABSOLUTE_TOLERANCE,
+        )
+        if first != second and close.any():
             return loss
     return None
 
 
-def _possible_losses(width: int, outputs: int) -> Iterator[losses.Loss]:
+def _possible_losses(label_width: int, outputs: int) -> Iterator[losses.Loss]:
     for from_logits in (False, True):
-        if width == 1 < outputs:
+        if label_width == 1 < outputs:
             yield losses.SparseCategoricalCrossentropy(from_logits)
-        if width == outputs > 1:
+        if label_width == outputs > 1:
             yield losses.CategoricalCrossentropy(from_logits)
-        if width == outputs:
+        if label_width == outputs:
             yield losses.BinaryCrossentropy(from_logits)
-    if width == outputs:
+    if label_width == outputs:
         yield losses.MeanSquaredError()
 
 
-class Anatomy:
-    """Read from the forward pass's graph. `reach_kernel(x)` is what the first kernel is given."""
+class InferenceGraph:
+    """The forward pass in inference mode as a graph, and what can be read from it.
 
-    def __init__(self, forward: Forward, specs: Specs) -> None:
-        self.squashes: tuple[str, ...] = ()
+    `run(x)` gives the predictions, and what the first kernel is given (None for an Embedding).
+    """
+
+    def __init__(self, forward: ForwardPass) -> None:
+        self.final_activations: tuple[str, ...] = ()
         self.vocabulary: int | None = None
 
-        def trace(x: Any) -> Any:
-            y = tf.gather(made_up(specs[1]), tf.zeros(tf.shape(x)[:1], tf.int32))
-            self.squashes = _final_squashes(forward(x, y, False)[1].op)
-            return self._first_kernel_input(x)
+        def trace(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+            y = tf.repeat(forward.labels(1), x.shape[0] or tf.shape(x)[0], axis=0)
+            _, predictions = forward.run(x, y, False)
+            self.final_activations = _final_activations(predictions.op)
+            return predictions, self._first_kernel_input(x)
 
         with _functions_inlined():
-            traced = tf.function(trace).get_concrete_function(specs[0])
-        self.reach_kernel = None if traced.structured_outputs is None else traced
+            self.run = tf.function(trace).get_concrete_function(forward.x_spec)
 
-    def _first_kernel_input(self, x: Any) -> Any:
+    def _first_kernel_input(self, x: tf.Tensor) -> tf.Tensor | None:
         for operation in x.graph.get_operations():
             if operation.type in ("Conv2D", "DepthwiseConv2dNative", "MatMul"):
                 return operation.inputs[0]
             if operation.type == "ResourceGather":  # an Embedding, whose tokens have no scale
-                (table, tokens), dtype = operation.inputs, operation.outputs[0].dtype
+                table, tokens = operation.inputs
                 if _source(tokens.op) is x.op:
+                    dtype = operation.outputs[0].dtype
                     self.vocabulary = len(tf.raw_ops.ReadVariableOp(resource=table, dtype=dtype))
                 break
         return None
@@ -103,21 +110,23 @@ def _functions_inlined() -> Iterator[None]:
     tf.config.run_functions_eagerly(True)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Keras sees through inlined calls, and comments
+            warnings.simplefilter(
+                "ignore"
+            )  # Keras can now see a softmax before the loss, and warns
             yield
     finally:
         tf.config.run_functions_eagerly(before)
 
 
-def _source(operation: Any) -> Any:
+def _source(operation: tf.Operation) -> tf.Operation:
     """The operation that computed these values, before any that only passed them on."""
-    while operation.type in _PASSING_ON:
+    while operation.type in _PASS_THROUGH:
         operation = operation.inputs[0].op
     return operation
 
 
-def _final_squashes(operation: Any) -> tuple[str, ...]:
+def _final_activations(operation: tf.Operation) -> tuple[str, ...]:
     operation = _source(operation)
     if operation.type not in ("Softmax", "Sigmoid"):
         return ()
-    return (*_final_squashes(operation.inputs[0].op), operation.type.lower())
+    return (*_final_activations(operation.inputs[0].op), operation.type.lower())

@@ -1,26 +1,25 @@
-"""A live Keras or TFF model under the doctor's eye. TensorFlow computes every number."""
+"""A live Keras or TFF model as a `ModelUnderTest`. TensorFlow computes every number."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from refimpl.backend import Batch
 from refimpl.checking.doctor.model_under_test import Trial
+from refimpl.descriptions.losses import Loss
 from refimpl.errors import InputError
 from refimpl.weights import Array, Weights
-from tff_backend.inspection.introspection import (
-    Anatomy,
-    Forward,
-    Specs,
-    identify_loss,
-    made_up,
-    restoring,
-)
+from tff_backend.inspection.forward_pass import WorkingPass, last_line, restoring
+from tff_backend.inspection.introspection import InferenceGraph, identify_loss
+
+LiveModel: TypeAlias = tf.keras.Model | tff.learning.models.VariableModel
+_BATCH_ERRORS = (tf.errors.InvalidArgumentError, ValueError)  # of a batch that does not fit
 
 
-def by_name(variables: Sequence[Any]) -> dict[str, Any]:
+def by_name(variables: Sequence[tf.Variable]) -> dict[str, tf.Variable]:
     """Eager variables may share a name, such as Variable:0; those get their position too."""
     names = [variable.name for variable in variables]
     return {
@@ -29,73 +28,100 @@ def by_name(variables: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-class LivePatient:
-    """`variables` are the listed ones that the loss depends on, and `disconnected` the others."""
+def values_of(variables: Mapping[str, tf.Variable]) -> Weights:
+    return Weights((name, variable.numpy()) for name, variable in variables.items())
+
+
+class KerasModel:
+    """Of the variables listed as trainable, the loss depends on `connected`, not `disconnected`."""
 
     def __init__(
-        self, forward: Forward, listed: Sequence[Any], specs: Specs, optimizer: Any
+        self,
+        model: LiveModel,
+        working: WorkingPass,
+        optimizer: tff.learning.optimizers.Optimizer,
     ) -> None:
-        self.forward, self.specs, self.optimizer = forward, specs, optimizer
-        with tf.GradientTape() as tape:
-            loss, predictions = forward(made_up(specs[0]), made_up(specs[1]), False)
+        self.working = working
+        self.optimizer = optimizer
+        forward = working.forward
+        with restoring(working.variables), tf.GradientTape() as tape:
+            loss, predictions = working.run(training=False)
         if len(getattr(predictions, "shape", ())) not in (1, 2):
-            hint = "The doctor knows only models that classify or score each example."
+            hint = "doctor takes only models that classify or score each example."
             raise InputError("the model", "one row of outputs an example", "another form", hint)
-        named = by_name(listed)
-        gradients = tape.gradient(loss, named)
-        self.variables = {name: v for name, v in named.items() if gradients[name] is not None}
-        self.disconnected = {name: v for name, v in named.items() if gradients[name] is None}
-        self.used = list(tape.watched_variables())
+        self.used = list(tape.watched_variables())  # listed or not
+        listed = by_name(model.trainable_variables)
+        gradients = tape.gradient(loss, listed)
+        self.connected = {name: v for name, v in listed.items() if gradients[name] is not None}
+        self.disconnected = {name: v for name, v in listed.items() if gradients[name] is None}
 
-        self.weights = Weights((name, v.numpy()) for name, v in self.variables.items())
-        self.input_shape: tuple[int | None, ...] = tuple(specs[0].shape[1:])
+        self.trainable = values_of(self.connected)
+        self.non_trainable = values_of(by_name(model.non_trainable_variables))
+        self.batch_size: int | None = forward.x_spec.shape[0]
+        self.input_shape: tuple[int | None, ...] = tuple(forward.x_spec.shape[1:])
         self.output_size = int(np.prod(predictions.shape[1:]))
-        scores = predictions.dtype.is_floating  # TFF's tutorial returns class numbers instead
-        self.loss = identify_loss(forward, specs, self.used, self.output_size) if scores else None
-        self._anatomy = Anatomy(forward, specs)
-        self.squashes, self.vocabulary = self._anatomy.squashes, self._anatomy.vocabulary
-        self._step = tf.function(self._gradients, input_signature=specs)
+        self.loss: Loss | None = None
+        if predictions.dtype.is_floating:  # TFF's tutorial returns class numbers instead
+            self.loss = identify_loss(working, self.used, self.output_size)
+        self._graph = InferenceGraph(forward)
+        self.final_activations = self._graph.final_activations
+        self.vocabulary = self._graph.vocabulary
+        self._step = tf.function(self._gradients, input_signature=[forward.x_spec, forward.y_spec])
+
+    def predict(self, x: Array) -> Array | None:
+        return self._infer(x)[0]
 
     def first_kernel_input(self, x: Array) -> Array | None:
-        reach = self._anatomy.reach_kernel
-        return reach(tf.cast(x, self.specs[0].dtype)).numpy() if reach else None
+        return self._infer(x)[1]
 
-    def _gradients(self, x: Any, y: Any) -> tuple[Any, list[Any]]:
+    def _infer(self, x: Array) -> list[Array | None]:
+        try:
+            results = self._graph.run(tf.cast(x, self.working.forward.x_spec.dtype))
+        except _BATCH_ERRORS:  # the trial reports it
+            return [None, None]
+        return [None if result is None else result.numpy() for result in results]
+
+    def _gradients(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         with tf.GradientTape() as tape:
-            loss, predictions = self.forward(x, y, True)
-        gradients = tape.gradient(loss, list(self.variables.values()), unconnected_gradients="zero")
+            loss, predictions = self.working.forward.run(x, y, True)
+        gradients = tape.gradient(loss, list(self.connected.values()), unconnected_gradients="zero")
         return predictions, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def train(self, batches: Sequence[Batch]) -> Trial:
-        trial, variables = Trial(), list(self.variables.values())
+        trial = Trial()
+        variables = list(self.connected.values())
         state = self.optimizer.initialize([tf.TensorSpec(v.shape, v.dtype) for v in variables])
-        with restoring(variables):
+        with restoring(self.working.variables):
             for index, batch in enumerate(batches):
                 try:
-                    outputs, gradients = self._step(*self._fitted(batch))
-                except (tf.errors.InvalidArgumentError, ValueError) as error:
-                    trial.error = str(error).strip().splitlines()[-2:][0].strip()[:300]
+                    outputs, gradients = self._step(*self._as_specified(batch))
+                except _BATCH_ERRORS as error:
+                    trial.error = last_line(error)
                     break
                 values = [variable.value() for variable in variables]
                 state, values = self.optimizer.next(state, values, gradients)
-                tf.nest.map_structure(lambda v, value: v.assign(value), variables, values)
-                named = dict(zip(self.variables, gradients, strict=True))
+                for variable, value in zip(variables, values, strict=True):
+                    variable.assign(value)
+                named = dict(zip(self.connected, gradients, strict=True))
                 trial.outputs.append(outputs.numpy().reshape(len(batch[0]), -1))
-                trial.learning |= {name for name, gradient in named.items() if np.any(gradient)}
+                trial.with_gradient |= {name for name in named if np.any(named[name])}
                 if place := next(self._non_finite(outputs, named), None):
-                    trial.break_down(index, place)
+                    trial.note_non_finite(index, place)
                     break
         return trial
 
-    def _non_finite(self, outputs: Any, gradients: dict[str, Any]) -> Iterator[str]:
+    def _non_finite(self, outputs: tf.Tensor, gradients: dict[str, tf.Tensor]) -> Iterator[str]:
         """In the order of computing: forward, backward, and then the step."""
         places = [
             ("the model's output", outputs),
             *((f"the gradient of {name}", g) for name, g in reversed(gradients.items())),
-            *((f"{name} after its step", variable) for name, variable in self.variables.items()),
+            *((f"{name} after its step", variable) for name, variable in self.connected.items()),
         ]
         return (place for place, values in places if not np.isfinite(values).all())
 
-    def _fitted(self, batch: Batch) -> list[Any]:
-        x, y = (array.astype(s.dtype.name) for array, s in zip(batch, self.specs, strict=True))
-        return [x, y.reshape(len(x), *(size or -1 for size in self.specs[1].shape[1:]))]
+    def _as_specified(self, batch: Batch) -> Batch:
+        """In the dtypes, and with the labels in the shape, that the forward pass takes."""
+        x, y = batch
+        forward = self.working.forward
+        y = y.reshape(len(x), *(size or -1 for size in forward.y_spec.shape[1:]))
+        return x.astype(forward.x_spec.dtype.name), y.astype(forward.y_spec.dtype.name)

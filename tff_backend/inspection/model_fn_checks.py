@@ -9,19 +9,21 @@ import tensorflow_federated as tff
 
 from refimpl.checking.diff.entries import Entry
 from refimpl.checking.diff.names import pair_by_name
-from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND, zero_kernels
+from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND, check_zero_kernels
 from refimpl.checking.findings import Cause, listing
-from tff_backend.inspection.keras_model import LivePatient, by_name
+from refimpl.weights import Array
+from tff_backend.inspection.introspection import updated_by_forward_pass
+from tff_backend.inspection.keras_model import KerasModel, LiveModel, by_name, values_of
 from tff_backend.runtime import safe_runtime
 
 
-def build(model_fn: Callable[[], Any]) -> tuple[Any, list[Cause]]:
+def build(model_fn: Callable[[], LiveModel]) -> tuple[LiveModel, list[Cause]]:
     """The model, and what is wrong with the way that `model_fn` makes it."""
-    born: dict[int, Any] = {}
+    created: dict[int, tuple[tf.Variable, Array]] = {}  # each variable, with its first value
 
     def remember(create: Callable[..., Any], **arguments: Any) -> Any:
         variable = create(**arguments)
-        born[id(variable)] = variable, variable.numpy()
+        created[id(variable)] = variable, variable.numpy()
         return variable
 
     with tf.variable_creator_scope(remember):
@@ -31,16 +33,16 @@ def build(model_fn: Callable[[], Any]) -> tuple[Any, list[Cause]]:
         *getattr(model, "non_trainable_variables", []),
     ]
     named = by_name(variables)
-    if outside := tuple(name for name, v in named.items() if id(v) not in born):
+    if outside := tuple(name for name, v in named.items() if id(v) not in created):
         evidence = "model_fn returns variables that were made outside it, which TFF cannot trace."
         fix = "Build a new Keras model inside model_fn on every call, and wrap that."
         return model, [Cause("model-made-outside", evidence, fix, outside)]
-    assigned = [name for name, v in named.items() if not np.array_equal(v, born[id(v)][1])]
+    assigned = [name for name, v in named.items() if not np.array_equal(v, created[id(v)][1])]
     return model, list(_lost_weights(model_fn, named, assigned)) if assigned else []
 
 
 def _lost_weights(
-    model_fn: Callable[[], Any], variables: dict[str, Any], assigned: list[str]
+    model_fn: Callable[[], LiveModel], variables: dict[str, tf.Variable], assigned: list[str]
 ) -> Iterator[Cause]:
     """Asks TFF itself what becomes of the values that `model_fn` assigns."""
 
@@ -66,29 +68,38 @@ def _lost_weights(
         yield Cause("start-weights-lost", evidence, fix, tuple(lost))
 
 
-def check_wiring(patient: LivePatient, model: Any) -> Iterator[Cause]:
+def check_variables(under_test: KerasModel, model: LiveModel) -> Iterator[Cause]:
     """Whether the variables that TFF will train are the ones that the forward pass uses."""
-    listed = set(map(id, [*model.trainable_variables, *model.non_trainable_variables]))
-    listed |= set(map(id, getattr(model, "local_variables", [])))
-    used = [variable for variable in patient.used if id(variable) not in listed]
-    unlisted = _entries(by_name(used))
+    listed = set(map(id, all_variables(model)))
+    used = [variable for variable in under_test.used if id(variable) not in listed]
+    # A stateful RNN's state is not listed either, but it is no weight and need not be sent.
+    states = set(map(id, updated_by_forward_pass(under_test.working, used)))
+    unlisted = _entries(by_name([variable for variable in used if id(variable) not in states]))
     fix = (
         "List the variables that the forward pass uses. Simplest: build a Keras model inside "
         "model_fn, and return tff.learning.models.from_keras_model(model, loss, input_spec)."
     )
-    if idle := _entries(patient.disconnected):
+    if unused := _entries(under_test.disconnected):
         evidence = "The loss does not depend on these, so TFF will silently leave them as they are."
-        twins = (pair_by_name(idle, unlisted) if unlisted else None) or {}
-        if uses := [f"{unlisted[j].label} for {idle[i].label}" for i, j in sorted(twins.items())]:
+        pairs = (pair_by_name(unused, unlisted) if unlisted else None) or {}
+        if uses := [f"{unlisted[j].label} for {unused[i].label}" for i, j in sorted(pairs.items())]:
             evidence += f" The forward pass uses other variables: {listing(uses, 2)}."
-        yield Cause("disconnected-variables", evidence, fix, tuple(patient.disconnected))
-        yield from zero_kernels([(entry.label, entry.array) for entry in idle])
+        yield Cause("disconnected-variables", evidence, fix, tuple(under_test.disconnected))
+        yield from check_zero_kernels(values_of(under_test.disconnected))
     elif unlisted:
         evidence = "The forward pass uses these, but the model lists none of them for TFF to send."
         yield Cause("unlisted-variables", evidence, fix, tuple(entry.label for entry in unlisted))
-    if any("moving_mean" in variable.name for variable in model.non_trainable_variables):
+
+    # A frozen BatchNorm, or one called with training=False, has no new statistics to lose.
+    statistics = [v for v in model.non_trainable_variables if "moving_mean" in v.name]
+    if updated_by_forward_pass(under_test.working, statistics):
         yield STATISTICS_LEFT_BEHIND
 
 
-def _entries(variables: dict[str, Any]) -> list[Entry]:
+def all_variables(model: LiveModel) -> list[tf.Variable]:
+    local = getattr(model, "local_variables", [])  # a TFF model's, for its metrics
+    return [*model.trainable_variables, *model.non_trainable_variables, *local]
+
+
+def _entries(variables: dict[str, tf.Variable]) -> list[Entry]:
     return [Entry(name, variable.numpy(), named=True) for name, variable in variables.items()]

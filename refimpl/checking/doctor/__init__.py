@@ -1,1 +1,4 @@
-"""The parts of `doctor`. Only `numpy_model` imports the engine, so TFF models share the rest."""
+"""`doctor`: checks on a model, on its clients' data and on a trial of local training.
+
+Only `numpy_model` and `doctor` import the engine, so `tff_backend.doctor` shares the rest.
+"""

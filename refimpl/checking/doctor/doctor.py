@@ -1,11 +1,12 @@
-"""Looking at a model and its data before training, for the faults that waste a run."""
+"""`refimpl.doctor`: finds the faults of a model and its data before training."""
 
 from typing import Any, get_args
 
 from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND
-from refimpl.checking.doctor.numpy_model import EnginePatient, final_squashes
+from refimpl.checking.doctor.numpy_model import NumpyModel, final_activations
 from refimpl.checking.doctor.report import DoctorReport
-from refimpl.checking.doctor.run_checks import TRIAL_CLIENTS, examine
+from refimpl.checking.doctor.run_checks import Clients, read_clients, run_checks
+from refimpl.checking.doctor.thresholds import TRIAL_CLIENTS
 from refimpl.descriptions import losses
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.recipes import FedAvg, FedProx, Recipe
@@ -16,7 +17,7 @@ from refimpl.weight_checks import check_weights
 
 def doctor(
     model: Model | Recipe,
-    clients: Any = None,
+    clients: Clients | None = None,
     weights: Any = None,
     *,
     trial_clients: int = TRIAL_CLIENTS,
@@ -36,11 +37,11 @@ def doctor(
     recipe, notes = _with_local_steps(model)
     if weights is None:
         weights = initial_weights(recipe.model, recipe.seed)
-    patient = EnginePatient(recipe, check_weights(recipe.model, weights))
-    frozen = recipe.statistics == "frozen" and recipe.model.with_role("statistic")
-    return examine(
-        patient, clients, trial_clients, [STATISTICS_LEFT_BEHIND] if frozen else [], notes
-    )
+    under_test = NumpyModel(recipe, check_weights(recipe.model, weights))
+    known = []
+    if recipe.statistics == "frozen" and recipe.model.with_role("statistic"):
+        known.append(STATISTICS_LEFT_BEHIND)
+    return run_checks(under_test, read_clients(clients), trial_clients, known, notes)
 
 
 def _with_local_steps(given: Model | Recipe) -> tuple[FedAvg | FedProx, list[str]]:
@@ -61,7 +62,7 @@ def _with_local_steps(given: Model | Recipe) -> tuple[FedAvg | FedProx, list[str
 
 def suitable_loss(model: Model) -> losses.Loss:
     """The loss that a model's last layer suggests."""
-    squashed = bool(final_squashes(model))
+    gives_probabilities = bool(final_activations(model))
     if model.output_shape == (1,):
-        return losses.BinaryCrossentropy() if squashed else losses.MeanSquaredError()
-    return losses.SparseCategoricalCrossentropy(from_logits=not squashed)
+        return losses.BinaryCrossentropy() if gives_probabilities else losses.MeanSquaredError()
+    return losses.SparseCategoricalCrossentropy(from_logits=not gives_probabilities)

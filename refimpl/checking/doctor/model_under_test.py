@@ -1,4 +1,4 @@
-"""What the doctor asks of a model, whoever does its arithmetic."""
+"""What `doctor` needs from a model, whether NumPy or TensorFlow runs it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,24 +14,30 @@ class Trial:
     """What was seen while one client trained from the starting weights."""
 
     outputs: list[Array] = field(default_factory=list)  # of each batch, before its step
-    learning: set[str] = field(default_factory=set)  # arrays to which the loss gave a gradient
-    breakdown: tuple[int, str] | None = None  # the first batch and place with NaN or Inf
+    with_gradient: set[str] = field(default_factory=set)  # arrays whose gradient was ever not zero
+    first_non_finite: tuple[int, str] | None = None  # the batch and the place of NaN or Inf
     error: str = ""  # what the model raised, if it did
 
-    def break_down(self, batch: int, place: str) -> None:
-        self.breakdown = self.breakdown or (batch, place)
+    def note_non_finite(self, batch: int, place: str) -> None:
+        if self.first_non_finite is None:
+            self.first_non_finite = (batch, place)
 
 
-class Patient(Protocol):
-    weights: Weights  # the trainable ones that the forward pass uses
+class ModelUnderTest(Protocol):
+    trainable: Weights  # those that the forward pass uses
+    non_trainable: Weights  # frozen weights, and BatchNorm's statistics
     loss: Loss | None  # None if it is not one of refimpl's
+    batch_size: int | None  # if the model takes batches of only one size
     input_shape: tuple[int | None, ...]
     output_size: int
     vocabulary: int | None  # the number of tokens, if the first layer is known to be an Embedding
-    squashes: tuple[str, ...]  # each "softmax" and "sigmoid" that the model ends in
+    final_activations: tuple[str, ...]  # each "softmax" and "sigmoid" that the model ends in
 
     def first_kernel_input(self, x: Array) -> Array | None:
-        """`x` as the first dense or convolutional layer sees it, after any rescaling."""
+        """`x` as the first dense or convolutional layer gets it, after any rescaling."""
+
+    def predict(self, x: Array) -> Array | None:
+        """The outputs in inference mode, from the starting weights. None if the model raises."""
 
     def train(self, batches: Sequence[Batch]) -> Trial:
         """Local training, which leaves the starting weights as they were."""

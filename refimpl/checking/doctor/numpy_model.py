@@ -1,4 +1,4 @@
-"""A recipe under the doctor's eye: the engine's own client, with every step watched."""
+"""A recipe as a `ModelUnderTest`: the engine trains it, and each layer's values are inspected."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +14,7 @@ from refimpl.descriptions.model import Model
 from refimpl.descriptions.recipes import FedAvg, FedProx
 from refimpl.engine.client import run_client
 from refimpl.engine.fedavg import is_finite
+from refimpl.engine.inference import predict
 from refimpl.engine.layers import Output
 from refimpl.engine.layers.dropout import dropout
 from refimpl.engine.numpy_backend import NumpyBackend
@@ -21,27 +22,31 @@ from refimpl.engine.steps import Step, layer_steps
 from refimpl.weights import Array, Weights
 
 
-def final_squashes(model: Model) -> tuple[str, ...]:
+def final_activations(model: Model) -> tuple[str, ...]:
     """Each softmax and sigmoid that the model ends in, with nothing else between them."""
-    squashes: list[str] = []
+    activations: list[str] = []
     for step in layer_steps(model, training=False):
         if (name := step.function.__name__) in ("softmax", "sigmoid"):
-            squashes.append(name)
+            activations.append(name)
         elif name != "reshape":
-            squashes.clear()
-    return tuple(squashes)
+            activations.clear()
+    return tuple(activations)
 
 
-class EnginePatient:
+class NumpyModel:
     def __init__(self, recipe: FedAvg | FedProx, weights: Weights) -> None:
         self.model = model = recipe.model
         self.all_weights = weights
-        self.weights = Weights((p.name, weights[p.name]) for p in model.with_role("trainable"))
+        self.trainable = Weights((p.name, weights[p.name]) for p in model.with_role("trainable"))
+        self.non_trainable = Weights(
+            (name, array) for name, array in weights.items() if name not in self.trainable
+        )
+        self.batch_size: int | None = None
         self.loss: Loss | None = recipe.loss
         self.input_shape: tuple[int | None, ...] = model.input_shape
         self.output_size = model.output_shape[0]
         self.vocabulary: int | None = getattr(model.layers[0], "input_dim", None)
-        self.squashes = final_squashes(model)
+        self.final_activations = final_activations(model)
         self.steps = layer_steps(model, training=True)
         self.broadcast = NumpyBackend(recipe).broadcast(State(weights))
 
@@ -55,46 +60,51 @@ class EnginePatient:
                 x = step.function(x, *weights, **step.settings)[0]
         return None
 
+    def predict(self, x: Array) -> Array:
+        return predict(self.model, self.all_weights, x)
+
     def train(self, batches: Sequence[Batch]) -> Trial:
-        watch = _Watch()
-        steps = [step if step.function is dropout else watch.step(step) for step in self.steps]
-        upload = run_client(replace(self.broadcast, steps=steps), 0, watch.feed(batches))
+        observer = _Observer()
+        steps = [step if step.function is dropout else observer.step(step) for step in self.steps]
+        upload = run_client(replace(self.broadcast, steps=steps), 0, observer.feed(batches))
         if upload.dropped:
-            watch.trial.break_down(len(batches) - 1, "the weights after its step")
-        return watch.trial
+            observer.trial.note_non_finite(len(batches) - 1, "the weights after its step")
+        return observer.trial
 
 
-class _Watch:
-    """Wraps the batches and the steps, which is all it takes to see inside the engine."""
+class _Observer:
+    """Wraps the batches and the layers' steps, and fills in a `Trial` as they run."""
 
     def __init__(self) -> None:
-        self.trial, self.batch, self.output = Trial(), 0, np.empty(0)
+        self.trial = Trial()
+        self.batch = 0
+        self.output = np.empty(0)
 
     def feed(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         for self.batch, batch in enumerate(batches):
             yield batch
             self.trial.outputs.append(self.output)
-            if self.trial.breakdown:
+            if self.trial.first_non_finite:
                 return
 
     def step(self, step: Step) -> Step:
         def function(x: Array, *weights: Array, **settings: Any) -> Output:
             for name, array in zip(step.weights, weights, strict=True):
                 if self.batch and not is_finite(array):
-                    self.trial.break_down(self.batch - 1, f"{name} after its step")
+                    self.trial.note_non_finite(self.batch - 1, f"{name} after its step")
             self.output, backward, gradient = step.function(x, *weights, **settings)
             if not is_finite(self.output):
-                self.trial.break_down(self.batch, f"the output of {step.layer.name}")
+                self.trial.note_non_finite(self.batch, f"the output of {step.layer.name}")
 
-            def watched(dy: Array, *out: Array) -> None:
+            def observed(dy: Array, *out: Array) -> None:
                 assert gradient
                 gradient(dy, *out)
                 for name, array in zip(step.weights, out, strict=True):
                     if not is_finite(array):
-                        self.trial.break_down(self.batch, f"the gradient of {name}")
-                    if name not in self.trial.learning and array.any():
-                        self.trial.learning.add(name)
+                        self.trial.note_non_finite(self.batch, f"the gradient of {name}")
+                    if name not in self.trial.with_gradient and array.any():
+                        self.trial.with_gradient.add(name)
 
-            return self.output, backward, watched if gradient else None
+            return self.output, backward, observed if gradient else None
 
         return replace(step, function=function)

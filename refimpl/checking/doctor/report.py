@@ -8,7 +8,7 @@ from refimpl.checking.findings import Cause, Report, listing
 
 
 class Caution(Cause):
-    """A cause that training survives, or that may be meant."""
+    """A warning: training will run in spite of it, and it may be intended."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +31,9 @@ class DoctorReport(Report):
 
     @property
     def verdict(self) -> str:  # type: ignore[override]
-        return "faulty" if self.faults else "warnings" if self.causes else "healthy"
+        if self.faults:
+            return "faulty"
+        return "warnings" if self.warnings else "healthy"
 
     def to_dict(self) -> dict[str, Any]:
         plain = {"verdict": self.verdict, **super().to_dict()}
