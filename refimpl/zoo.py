@@ -16,6 +16,7 @@ from refimpl.descriptions.model import Model
 from refimpl.descriptions.shapes import Shape
 
 IMAGE = (28, 28, 1)
+FOR_28_BY_28 = ("story000", "story002", "story003")
 
 
 def softmax(input_shape: Shape = (784,), classes: int = 10) -> Model:

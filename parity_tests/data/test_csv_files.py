@@ -72,7 +72,7 @@ def test_the_first_accent_may_come_late(write):
 REFUSED = {
     "": "an empty file",
     HEADER: "a header without rows",
-    CLEAN[:-20]: "row 4: expected 6 cells, as in the header, got 3",
+    CLEAN[:-20]: "row 4: expected 6 cells, as in the first row, got 3",
     CLEAN.replace("big one", '"big one', 1): "row 2: expected a closing quote",
     "Title\n\n" + CLEAN.replace("980", "980 g"): "row 6, column 'body_mass'.*'980 g'",
     re.sub(r"(\d{3,}),(?=[-\d])", r"$\1,", CLEAN): r"row 2, column 'body_mass'.*'\$3750'",
@@ -84,7 +84,7 @@ REFUSED = {
     CLEAN.replace("outcome", "result"): "a column 'outcome', got the columns site, result",
     "site;outcome;x\na;0;1.234\n": "row 2, column 'x'.*1.234.*--decimal",
     'site,outcome,x\na,0,"1,234"\n': "1,234.*--decimal",
-    "just one column\n1\n": "a header of names between",
+    "just one column\n1\n": "cells between commas",
 }
 
 

@@ -17,7 +17,7 @@ from parity_tests.data.samples import (
     varint,
     write_database,
 )
-from refimpl.data.formats.tf_example import parse_example
+from refimpl.data.formats.tf_example import feature_values, parse_features
 
 X, Y = np.array([[0.5, 1], [2, 3], [4, 5]]), np.array([2, 0, 1])
 OWNERS = ["b", "a", "b"]
@@ -127,7 +127,7 @@ def test_examples_may_hold_unpacked_values_in_any_order():
     entries = field(1, field(2, integers) + field(1, b"n")) + field(
         1, field(1, b"f") + field(2, floats)
     )
-    found = parse_example(field(1, entries))
+    found = {name: feature_values(each) for name, each in parse_features(field(1, entries)).items()}
     assert found["n"].tolist() == [300, -2] and found["f"].tolist() == [0.5, 2]
 
 
@@ -145,7 +145,7 @@ def test_sqlite_reads_only_the_client_asked_for(tmp_path):
     change_database(path, "DELETE FROM examples WHERE client_id = 'c'")
     clients = ri.load_clients(path)
     assert clients["a"].x.tolist() == [[2, 3]]
-    with pytest.raises(ri.InputError, match=r"client 'b'.*middle of a field"):
+    with pytest.raises(ri.InputError, match=r"client 'b'.*Error parsing"):
         clients["b"]
     with pytest.raises(ri.InputError, match=r"client 'c'.*1 listed examples, got 0"):
         clients["c"]
@@ -179,3 +179,53 @@ def test_a_database_from_tff_s_own_writer(tmp_path):
     path = str(tmp_path / "clients.sqlite")
     tff.simulation.datasets.save_to_sql_client_data(list(labels), dataset, path)
     assert plain(ri.load_clients(path)) == {id: (pixels.tolist(), y) for id, y in labels.items()}
+
+
+@pytest.mark.tff
+def test_cifar_100_is_read_as_tff_reads_it(tmp_path, monkeypatch):
+    import tensorflow as tf
+    import tensorflow_federated as tff
+
+    datasets, path = tff.simulation.datasets, tmp_path / "cifar100.sqlite"
+    synthetic = datasets.cifar100.get_synthetic()
+
+    def as_stored(client):
+        dataset = synthetic.create_tf_dataset_for_client(client)
+        return dataset.map(lambda example: {k: tf.cast(v, tf.int64) for k, v in example.items()})
+
+    datasets.save_to_sql_client_data(synthetic.client_ids, as_stored, str(path))
+    for table in ("examples", "client_metadata"):
+        splits = "CASE client_id WHEN 'synthetic1' THEN 'train' ELSE 'test' END"
+        change_database(path, f"UPDATE {table} SET split_name = {splits}")
+    monkeypatch.setattr(datasets.cifar100.download, "get_compressed_file", lambda **_: str(path))
+    theirs, _ = datasets.cifar100.load_data()
+    ours = ri.load_clients(path)
+    for client in theirs.client_ids:
+        (batch,) = theirs.create_tf_dataset_for_client(client).batch(100).as_numpy_iterator()
+        np.testing.assert_array_equal(ours[client].x, batch["image"] / np.float32(255))
+        np.testing.assert_array_equal(ours[client].y, batch["label"])
+
+
+def test_counting_classes_converts_no_image(tmp_path, monkeypatch):
+    def message(**features):
+        lists = {k: field(3, field(1, b"".join(map(varint, v)))) for k, v in features.items()}
+        entries = (field(1, field(1, k.encode()) + field(2, v)) for k, v in lists.items())
+        return field(1, b"".join(entries))
+
+    image = [100] * 3072
+    cifar = [("train", c, message(image=image, label=[7], coarse_label=[1])) for c in "abc"]
+    write_database(tmp_path / "cifar.db", [*cifar, ("train", "d", b"never parsed")])
+    assert ri.load_clients(tmp_path / "cifar.db").classes == 100
+    assert ri.load_clients(tmp_path / "cifar.db", label="coarse_label").classes == 20
+
+    own = [("train", c, message(image=image, label=[n])) for n, c in enumerate("abc")]
+    clients = ri.load_clients(write_database(tmp_path / "own.db", own), scale=True)
+    assert clients["a"].x.max() == 100 / 255
+    sizes = []
+
+    def watched(feature):
+        sizes.append((values := feature_values(feature)).size)
+        return values
+
+    monkeypatch.setattr("refimpl.data.formats.tff_sqlite.feature_values", watched)
+    assert (clients.classes, sizes) == (3, [1, 1, 1])

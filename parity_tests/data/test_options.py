@@ -106,3 +106,32 @@ def test_channels_are_never_reshaped_into_place(tmp_path):
 def test_options_that_cannot_work_are_refused(people, changes, message):
     with pytest.raises(ri.InputError, match=message):
         DataOptions(**people | changes).load()
+
+
+@pytest.mark.parametrize("white", [np.uint8(255), 255.0, 1.0])
+@pytest.mark.parametrize("light", [True, False])
+def test_the_background_becomes_0(tmp_path, white, light):
+    ink = np.random.default_rng(0).random((40, 6, 6)) < 0.2
+    np.savez(tmp_path / "a.npz", x=(ink != light) * white, y=np.arange(40) % 2)
+    options = {"data": str(tmp_path / "a.npz"), "clients": 1, "holdout": 0}
+    assert DataOptions(**options).load().train[0].x.sum() == ink.sum()
+    assert DataOptions(**options, defaults=1).load().train[0].x.sum() == (ink != light).sum()
+
+
+def test_a_wide_table_is_pixels_only_if_it_has_nothing_else(write):
+    def load(last_column):
+        header = "y," + ",".join(f"p{i}" for i in range(783)) + ",last\n"
+        rows = "".join(f"{i % 2}," + f"{i}," * 783 + f"{last_column(i)}\n" for i in range(20))
+        return DataOptions(
+            str(write(header + rows)),
+            label="y",
+            clients=1,
+            holdout=0,
+            features=(*header.strip().split(",")[1:],),
+        ).load()
+
+    pixels = load(lambda i: 255)
+    assert (pixels.input_shape, pixels.train[0].x.max()) == ((28, 28, 1), 1)
+    for other in (load(lambda i: i + 0.5), load(lambda i: "north")):
+        assert other.input_shape == (784,)
+        assert other.train[0].x[:, 0].std() == pytest.approx(1)

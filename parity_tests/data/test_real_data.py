@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import refimpl as ri
 from refimpl.cli.data_options import DataOptions
+from refimpl.cli.main import main
 
 pytestmark = pytest.mark.real_data
 HEART = {"client": "dataset_location", "label": "heart_disease_status"}
@@ -38,6 +40,14 @@ def test_writers(data_folder):
     data = DataOptions(str(data_folder / "femnist/writers.npz")).load()
     sizes = [sum(map(len, part.values())) for part in (data.train, data.test)]
     assert (len(data.train), sizes, data.classes) == (110, [14_697, 1_695], 62)
+
+
+@pytest.mark.parametrize("model", ["softmax", "mlp"])
+def test_the_defaults_learn_the_writers(data_folder, model):
+    """The convolutional models take minutes; docs/data.md gives their figures."""
+    flags = ["--data", str(data_folder / "femnist/writers.npz"), "--model", model, "--rounds", "6"]
+    result = CliRunner().invoke(main, ["train", *flags, "--json"], catch_exceptions=False)
+    assert json.loads(result.stdout)["rounds"][-1]["test_accuracy"] > 0.45
 
 
 def test_a_leaf_shard(data_folder):

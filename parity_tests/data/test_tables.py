@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import refimpl as ri
@@ -163,3 +164,61 @@ def test_files_named_train_and_test_are_splits_and_not_clients(write):
     folder = write("y,x\n1,2\n", "test.csv").parent
     assert plain(ri.load_clients(folder, label="y")) == {"all": ([[1]], [0])}
     assert plain(ri.load_clients(folder, label="y", split="test")) == {"all": ([[2]], [1])}
+
+
+@pytest.mark.parametrize(
+    ("labels", "label_type", "y", "names"),
+    [
+        ([34, 71, 34], "quantity", [34, 71, 34], None),
+        ([-1, 1, 1], "quantity", [-1, 1, 1], None),
+        ([2, 0, 2], "class", [2, 0, 2], None),
+        ([1.5, 0.25, 1.125], "class", [2, 0, 1], ("0.25", "1.125", "1.5")),
+        ([200_000, -3, -20], "class", [2, 1, 0], ("-20", "-3", "200000")),
+    ],
+)
+def test_the_user_says_whether_labels_are_classes(labels, label_type, y, names):
+    table = frame(x=[1, 2, 3]).assign(y=labels)
+    for source, options in [(table, {"label": "y"}), ((np.eye(3), np.array(labels)), {})]:
+        clients = ri.load_clients(source, label_type=label_type, **options)
+        assert clients["all"].y.tolist() == y
+        assert clients.class_names == names
+        assert clients.classes == (3 if label_type == "class" else None)
+        assert clients["all"].y.dtype.kind == ("i" if label_type == "class" else "f")
+        assert plain(ri.load_clients(source, like=clients)) == plain(clients)
+
+
+def test_text_is_no_quantity():
+    with pytest.raises(ri.InputError, match="a number, got 'cat'"):
+        load(frame(x=[1]).assign(y="cat"), label_type="quantity")
+
+
+@pytest.mark.parametrize("kind", ["String", "Categorical", "Enum"])
+def test_polars_frames_agree_with_pandas(kind, tmp_path):
+    columns = {"site": ["b", "a", "b"], "y": ["p", "q", "p"], "x": [1.5, None, 3], "on": [True] * 3}
+    dtype = pl.Enum(["p", "q", "a", "b"]) if kind == "Enum" else getattr(pl, kind)
+    table = pl.DataFrame(columns).with_columns(pl.col("site", "y").cast(dtype))
+    table.write_parquet(tmp_path / "t.parquet")
+    expected = plain(load(pd.DataFrame(columns), missing="fill"))
+    with_lists = table.with_columns(tags=pl.Series([["u"], [], None]))
+    assert plain(load(table, missing="fill")) == expected
+    assert plain(load(tmp_path / "t.parquet", missing="fill")) == expected
+    assert plain(load(with_lists, missing="fill", ignore=["tags"])) == expected
+    with pytest.raises(ri.InputError, match="--ignore tags"):
+        load(with_lists, missing="fill")
+    with pytest.raises(ri.InputError, match="Collect a lazy frame"):
+        load(table.lazy())
+
+
+@pytest.mark.parametrize(
+    ("column", "x"),
+    [
+        (pd.cut([1, 9, 2], [0, 5, 10]), [[1, 0], [0, 1], [1, 0]]),
+        (pd.arrays.SparseArray([0, 9, 2]), [[0], [9], [2]]),
+        (pd.Categorical([1, 9, 2]), [[1], [9], [2]]),
+        (pd.array([1, 9, 2], "Int8"), [[1], [9], [2]]),
+        (np.float16([1, 9, 2]), [[1], [9], [2]]),
+        (pd.array(["p", "q", "p"], "string[pyarrow]"), [[1, 0], [0, 1], [1, 0]]),
+    ],
+)
+def test_pandas_s_own_types(column, x):
+    assert load(frame(x=column))["a"].x.tolist() == x

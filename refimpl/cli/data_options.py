@@ -1,77 +1,17 @@
-"""The options that choose a command's data, and the clients that they lead to."""
+"""The options that choose a command's data."""
 
-import dataclasses
-import functools
-from collections.abc import Mapping
 from typing import Any
 
 import click
 
 from refimpl.cli.groups import option_group
 from refimpl.cli.paths import DataInput
-from refimpl.data import partition as partitions
-from refimpl.data.choices import MISSING, Choices
-from refimpl.data.clients import EVERYONE, Clients
-from refimpl.data.examples import Examples
-from refimpl.data.federation import Federation, load_federation
-from refimpl.descriptions.layers import Embedding, Rescaling
-from refimpl.descriptions.model import Model
-from refimpl.descriptions.shapes import Shape
-from refimpl.errors import InputError
+from refimpl.data.federation import DEFAULT_CLIENT_COUNT, PARTITIONS, DataOptions
+from refimpl.data.read_options import LABEL_TYPES, MISSING
 
-_CLIENTS = 10
+__all__ = ["DataOptions", "data_options"]
+
 _SOURCE = DataInput(names=("digits", "emnist"))
-
-
-@dataclasses.dataclass(frozen=True)
-class DataOptions(Choices):
-    """Where the data is and how to deal it out, beside the choices of how to read it."""
-
-    data: str = "digits"
-    test_data: str | None = None
-    split: str | None = None
-    scale: bool = True
-    clients: int | None = None
-    partition: str | None = None
-    alpha: float | None = None
-    holdout: float = 0.2
-
-    def load(
-        self,
-        seed: int = 0,
-        *,
-        model: Model | None = None,
-        input_shape: Shape | None = None,
-        partition: str = "iid",
-    ) -> Federation:
-        """Inputs fit `model`, if it is known. `partition` is the command's own default."""
-        if self.alpha is not None and self.partition != "dirichlet":
-            hint = "Add it, or leave --alpha out."
-            raise InputError("--alpha", "--partition dirichlet", "another partition", hint)
-        # Such a model expects raw values: pixels that it scales itself, or token numbers.
-        wants_raw = model and any(isinstance(each, Rescaling | Embedding) for each in model.layers)
-        return load_federation(
-            self.data,
-            self,
-            functools.partial(self._deal, default=partition, seed=seed),
-            test_source=self.test_data,
-            split=self.split,
-            holdout=self.holdout,
-            scale=self.scale and not wants_raw,
-            input_shape=model.input_shape if model else input_shape,
-            seed=seed,
-        )
-
-    def _deal(self, found: Clients, default: str, seed: int) -> Mapping[Any, Examples]:
-        if list(found) != [EVERYONE] and self.partition is None:
-            if self.clients not in (None, len(found)):
-                hint = "Leave --clients out, or add --partition to pool them and deal anew."
-                expected = f"the {len(found):,} clients that {self.data} has"
-                raise InputError("--clients", expected, str(self.clients), hint)
-            return found
-        settings = {} if self.alpha is None else {"alpha": self.alpha}
-        split = getattr(partitions, self.partition or default)
-        return split(Examples.pool(found.values()), self.clients or _CLIENTS, seed=seed, **settings)
 
 
 def _names(flag: str, help: str) -> Any:
@@ -97,7 +37,17 @@ data_options = option_group(
     ),
     click.option("--split", metavar="NAME", help="The part to train on, such as all_train."),
     click.option("--client", metavar="COLUMN", help="The column that says whose each row is."),
-    click.option("--label", metavar="COLUMN", help="The column to predict."),
+    click.option(
+        "--label",
+        metavar="COLUMN",
+        help="The column to predict. In a file without a header, columns are numbered from 1.",
+    ),
+    click.option(
+        "--label-type",
+        type=click.Choice(LABEL_TYPES),
+        help="A class, or a quantity for regression. By default, text and whole numbers from 0 "
+        "to 999 are classes.",
+    ),
     _names("--features", "The columns to learn from.  [default: all others, except ids]"),
     _names("--ignore", "Columns to leave out."),
     _names("--categorical", "Columns of names, taken as written even if they look like numbers."),
@@ -111,19 +61,25 @@ data_options = option_group(
         "--decimal", type=click.Choice([".", ","]), help="The decimal mark, if it is unclear."
     ),
     click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether a CSV file's first row names the columns, if it is unclear.",
+    ),
+    click.option(
         "--scale/--no-scale",
-        default=DataOptions.scale,
-        help="Standardize numeric columns, and divide pixels by 255.",
+        default=None,
+        help="Standardize numeric columns, and bring pixels to 0 to 1 with a background of 0. "
+        "By default, a new model's data is scaled, and trained weights get what they are used to.",
     ),
     click.option(
         "--clients",
         type=click.IntRange(1),
-        help=f"How many clients to make of data that has none.  [default: {_CLIENTS}]",
+        help=f"How many clients to make of data that has none.  [default: {DEFAULT_CLIENT_COUNT}]",
     ),
     click.option(
         "--partition",
-        type=click.Choice(["iid", "uneven", "dirichlet", "shards"]),
-        help="How to deal the examples out to them.",
+        type=click.Choice(PARTITIONS),
+        help="How to split the examples among them.",
     ),
     click.option(
         "--alpha",
@@ -135,5 +91,11 @@ data_options = option_group(
         type=click.FloatRange(0, 1, max_open=True),
         default=DataOptions.holdout,
         help="The share of each client to test on, where there is no test data.",
+    ),
+    click.option(
+        "--defaults",
+        type=click.IntRange(1, 2),
+        default=DataOptions.defaults,
+        help="1 shapes and scales data as version 0.1 did. A resumed run keeps its own.",
     ),
 )

@@ -94,6 +94,8 @@ def command(
       refimpl train --rounds 50 --partition shards --report run.html
       refimpl train --data people.csv --client site --label outcome --save net.keras
     """
+    if saved := files.saved_settings():
+        data = data.resuming(saved)
     problem = model.load(data, plan.seed)
     recipe = algorithm.build(problem, plan.seed)
     if save:
@@ -127,7 +129,7 @@ def command(
     if not run.rows:
         table.console.print(f"No round is left: the checkpoint has {run.state.round:,} already.")
     if save:
-        save_model(save, recipe.model, run.state.weights)
+        save_model(save, recipe.model, run.state.weights, preprocessing=problem.preprocessing)
     if as_json:
         print_json({"run": facts, "rounds": run.rows, "divergence": run.divergence})
     if run.divergence:

@@ -5,49 +5,35 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from refimpl.data.choices import Choices
 from refimpl.data.cohorts import LazyClients
 from refimpl.data.examples import Examples
-from refimpl.data.scaling import Scaling
+from refimpl.data.read_options import ReadOptions
+from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.descriptions.shapes import Shape
 
-EVERYONE = "all"  # the one client of data that names none
+DEFAULT_CLIENT = "all"  # the one client of data that names none
 
 
 @dataclass(frozen=True)
-class Feature:
-    """A table's column in `x`: one number, or a 0 or 1 for each of its categories."""
-
-    column: str
-    categories: tuple[str, ...] | None = None
-
-    @property
-    def names(self) -> list[str]:
-        if self.categories is None:
-            return [self.column]
-        return [f"{self.column}={category}" for category in self.categories]
-
-
-@dataclass(frozen=True)
-class About:
-    """Enough to describe the clients, and to encode a second source in the same way."""
+class SourceInfo:
+    """Where clients came from and how they were read."""
 
     where: str
-    choices: Choices
+    options: ReadOptions
     count_classes: Callable[[], int | None]  # a function, as it may have to read every client
     in_memory: bool = True
-    class_names: tuple[str, ...] | None = None
-    features: tuple[Feature, ...] | None = None
-    scaling: Scaling | None = None
+    preprocessing: Preprocessing = Preprocessing()  # without the count of classes
     notes: tuple[str, ...] = ()
 
 
 class Clients(LazyClients[Examples]):
     """A mapping from each client's id to its `Examples`."""
 
-    def __init__(self, ids: Iterable[Any], make: Callable[[Any], Examples], about: About) -> None:
+    def __init__(
+        self, ids: Iterable[Any], make: Callable[[Any], Examples], info: SourceInfo
+    ) -> None:
         super().__init__(ids, make)
-        self.about = about
+        self.info = info
 
     @cached_property
     def input_shape(self) -> Shape:
@@ -56,28 +42,32 @@ class Clients(LazyClients[Examples]):
     @cached_property
     def classes(self) -> int | None:
         """How many outputs a classifier needs. None where the labels are quantities."""
-        return self.about.count_classes()
+        return self.info.count_classes()
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """The text that each class number stands for, if the labels were text."""
-        return self.about.class_names
+        return self.info.preprocessing.class_names
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
         """The meaning of each column of `x`, if the source was a table."""
-        features = self.about.features or ()
-        return tuple(name for feature in features for name in feature.names) or None
+        return self.info.preprocessing.feature_names
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The columns, classes and scaling, for `save_model` to store with a trained model."""
+        return replace(self.info.preprocessing, classes=self.classes)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Everything that was left out, merged, filled or scaled on the way in."""
-        return self.about.notes
+        """Everything that was left out, merged, filled or scaled while reading."""
+        return self.info.notes
 
-    def map(self, change: Callable[[Examples], Examples], **about: Any) -> "Clients":
+    def map(self, change: Callable[[Examples], Examples], **info: Any) -> "Clients":
         """The same clients, with `change` applied to each when it is read."""
-        return Clients(self, lambda client: change(self[client]), replace(self.about, **about))
+        return Clients(self, lambda client: change(self[client]), replace(self.info, **info))
 
     def __repr__(self) -> str:
-        summary = f"<{len(self):,} clients of {self.about.where}, inputs {self.input_shape}>"
+        summary = f"<{len(self):,} clients of {self.info.where}, inputs {self.input_shape}>"
         return "\n".join([summary, *self.notes])

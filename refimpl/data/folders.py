@@ -4,14 +4,14 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from refimpl.data.choices import some
 from refimpl.data.formats import idx
+from refimpl.data.read_options import some
 from refimpl.data.splits import split_of, without_split
 from refimpl.errors import InputError
 from refimpl.files.reading import looks_like
 
 _BY_SUFFIX = {
-    **dict.fromkeys([".csv", ".tsv", ".parquet", ".pq"], "table"),
+    **dict.fromkeys([".csv", ".tsv", ".data", ".parquet", ".pq"], "table"),
     **dict.fromkeys([".sqlite", ".sqlite3", ".db"], "sqlite"),
     **dict.fromkeys([".h5", ".hdf5"], "hdf5"),
     ".npz": "npz",
@@ -106,7 +106,9 @@ def _kind_by_name(path: Path) -> str | None:
 def _data_files(folder: Path) -> list[Path]:
     """An IDX file of labels is read along with its images, and so is not listed."""
     kinds = {path: _kind_by_name(path) for path in _visible(folder) if path.is_file()}
-    return [p for p, kind in kinds.items() if kind and not (kind == "idx" and "labels" in p.name)]
+    files = [p for p, kind in kinds.items() if kind and not (kind == "idx" and "labels" in p.name)]
+    # Beside files of another format, .data files are the raw form that those were made from.
+    return [file for file in files if file.suffix.lower() != ".data"] or files
 
 
 def _visible(folder: Path) -> list[Path]:

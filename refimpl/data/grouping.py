@@ -6,25 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.data.choices import Choices, option, some
-from refimpl.data.clients import EVERYONE, About, Clients, Feature
+from refimpl.data.clients import DEFAULT_CLIENT, Clients, SourceInfo
 from refimpl.data.examples import Examples
-from refimpl.data.labels import count_classes, tidy_labels
+from refimpl.data.labels import count_all_classes, tidy_labels
+from refimpl.data.read_options import ReadOptions, option, some
+from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError
 from refimpl.weights import Array
 
 
 @dataclass(frozen=True)
-class Owners:
+class ClientColumn:
     """Row i belongs to the client `ids[codes[i]]`, or to none if its code is -1."""
 
     ids: list[Any]
     codes: Array
 
     @staticmethod
-    def of_sizes(sizes: Mapping[Any, int]) -> "Owners":
+    def of_sizes(sizes: Mapping[Any, int]) -> "ClientColumn":
         """For rows that lie one client after the other."""
-        return Owners(list(sizes), np.repeat(np.arange(len(sizes)), list(sizes.values())))
+        return ClientColumn(list(sizes), np.repeat(np.arange(len(sizes)), list(sizes.values())))
 
     def count(self, rows: Array) -> Array:
         """How many of the marked rows each client has."""
@@ -37,17 +38,16 @@ class Rows:
 
     where: str
     examples: Examples
-    owners: Owners | None
+    owners: ClientColumn | None
     feature_gaps: Mapping[str, Array]
-    vital_gaps: Mapping[str, Array]  # in the label or the client, which nothing can stand in for
-    class_names: tuple[str, ...] | None = None
-    features: tuple[Feature, ...] | None = None
+    required_gaps: Mapping[str, Array]  # in the label or the client, which nothing can stand in for
+    preprocessing: Preprocessing
     notes: list[str] = field(default_factory=list)
 
 
-def group(rows: Rows, choices: Choices) -> Clients:
-    owners = rows.owners or Owners.of_sizes({EVERYONE: len(rows.examples)})
-    kept, notes = _settle_gaps(rows, owners, choices.missing)
+def group(rows: Rows, options: ReadOptions) -> Clients:
+    owners = rows.owners or ClientColumn.of_sizes({DEFAULT_CLIENT: len(rows.examples)})
+    kept, notes = _settle_gaps(rows, owners, options.missing)
     if not kept.any():
         hint = f"Try {option('missing', 'fill')}." if notes else "Check that the export finished."
         found = "none that is complete" if notes else "none"
@@ -55,29 +55,31 @@ def group(rows: Rows, choices: Choices) -> Clients:
     sizes, before = owners.count(kept), owners.count(np.ones_like(kept))
     if emptied := [owners.ids[code] for code in np.flatnonzero((sizes == 0) & (before > 0))]:
         notes.append(f"These clients have no rows left: {some(emptied)}.")
-    x, y = rows.examples.x, tidy_labels(rows.examples.y[kept])
-    positions, order = np.flatnonzero(kept), np.argsort(owners.codes[kept], kind="stable")
+    x = rows.examples.x
+    y = tidy_labels(rows.where, rows.examples.y[kept], options.label_type)
+    positions = np.flatnonzero(kept)
+    order = np.argsort(owners.codes[kept], kind="stable")
     members = dict(zip(owners.ids, np.split(order, np.cumsum(sizes)[:-1]), strict=True))
-    classes = len(rows.class_names) if rows.class_names else count_classes(y)
-    about = About(
+    names = rows.preprocessing.class_names
+    classes = len(names) if names else count_all_classes([y], options.label_type)
+    info = SourceInfo(
         rows.where,
-        choices,
+        options,
         lambda: classes,
-        class_names=rows.class_names,
-        features=rows.features,
+        preprocessing=rows.preprocessing,
         notes=(*rows.notes, *notes),
     )
-    return Clients(members, lambda id: Examples(x[positions[members[id]]], y[members[id]]), about)
+    return Clients(members, lambda id: Examples(x[positions[members[id]]], y[members[id]]), info)
 
 
-def _settle_gaps(rows: Rows, owners: Owners, missing: str) -> tuple[Array, list[str]]:
+def _settle_gaps(rows: Rows, owners: ClientColumn, missing: str) -> tuple[Array, list[str]]:
     """The rows to keep. Those that `missing="fill"` keeps hold NaN until they are scaled."""
     features = {name: gaps for name, gaps in rows.feature_gaps.items() if gaps.any()}
-    vital = {name: gaps for name, gaps in rows.vital_gaps.items() if gaps.any()}
-    if missing == "error" and (features or vital):
-        raise _gap_error(rows, owners, vital | features)
+    required = {name: gaps for name, gaps in rows.required_gaps.items() if gaps.any()}
+    if missing == "error" and (features or required):
+        raise _gap_error(rows, owners, required | features)
     dropped = np.zeros(len(rows.examples), bool)
-    reasons = vital if missing == "fill" else vital | features
+    reasons = required if missing == "fill" else required | features
     for gaps in reasons.values():
         dropped |= gaps
     notes = []
@@ -91,7 +93,7 @@ def _settle_gaps(rows: Rows, owners: Owners, missing: str) -> tuple[Array, list[
     return ~dropped, notes
 
 
-def _gap_error(rows: Rows, owners: Owners, gaps: Mapping[str, Array]) -> InputError:
+def _gap_error(rows: Rows, owners: ClientColumn, gaps: Mapping[str, Array]) -> InputError:
     def by_client(marked: Array) -> str:
         counts = zip(owners.ids, owners.count(marked), strict=True)
         return some((f"{client} {count:,}" for client, count in counts if count), 8)

@@ -30,9 +30,15 @@ def class_numbers(y: Array) -> Array | None:
     return y.reshape(-1).astype(np.int32) if whole else None
 
 
-def tidy_labels(y: Array) -> Array:
-    """Class numbers as int32, however they were stored. Other labels stay as they are."""
-    return y.astype(np.int32) if y.shape[1:] in ((), (1,)) and count_classes(y) else y
+def tidy_labels(where: str, y: Array, label_type: str | None) -> Array:
+    """Class numbers as int32, however they were stored, and quantities as floats."""
+    if label_type == "quantity":
+        return y.astype(np.result_type(y.dtype, np.float32))
+    classes = count_classes(y)
+    if label_type == "class" and len(y) and classes is None:
+        found = f"{y.dtype} labels from {y.min():g} to {y.max():g}"
+        raise InputError(where, "class numbers, from 0", found, "Number the classes.")
+    return y.astype(np.int32) if classes and y.shape[1:] in ((), (1,)) else y
 
 
 def count_classes(y: Array) -> int | None:
@@ -46,8 +52,10 @@ def count_classes(y: Array) -> int | None:
     )
 
 
-def count_all_classes(labels: Iterable[Array]) -> int | None:
+def count_all_classes(labels: Iterable[Array], label_type: str | None) -> int | None:
     """From one client's labels at a time."""
+    if label_type == "quantity":
+        return None
     counts = [count_classes(y) or 0 for y in labels if len(y)]
     return max(counts) if counts and all(counts) else None
 

@@ -1,82 +1,197 @@
-"""Bringing inputs to a size at which ordinary learning rates work, and filling their gaps."""
+"""Bringing inputs to a size at which ordinary learning rates work, and filling missing values."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from refimpl.data.clients import Clients
 from refimpl.data.examples import Examples
+from refimpl.descriptions.preprocessing import Scaling
+from refimpl.errors import InputError
 from refimpl.weights import Array
 
-_FLAT_IMAGE = 256  # so many columns of bytes are taken for an image's pixels
-_PREPARED = 10  # arrays that stay below this size were scaled by their maker
+_FLAT_IMAGE = 256  # at least this many columns may be an image's pixels
+_ALREADY_SCALED = 10  # arrays whose values stay below this are left as they are
+_LIGHT = 0.75  # a median pixel above this fraction of white means a light background
+_SAMPLED_CLIENTS = 20
+_SAMPLED_EXAMPLES = 1000
+DIVIDE_BY_255 = Scaling(spread=(255.0,), pixel_max=255.0)
 
 
-@dataclass(frozen=True, eq=False)
-class Scaling:
-    """x → (x − center) / spread, after each NaN has become its column's `fill`."""
-
-    center: Array | float = 0.0
-    spread: Array | float = 1.0
-    fill: Array | None = None
-    notes: tuple[str, ...] = ()
-    labels: tuple[float, float] | None = None  # the center and spread of quantities to predict
-
-    def __call__(self, examples: Examples) -> Examples:
-        x = examples.x
-        if self.fill is not None:
-            x = np.where(np.isnan(x), self.fill, x)
-        x = x.astype(np.result_type(examples.x.dtype, np.float32))  # a copy, so ours to change
-        x -= self.center
-        x /= self.spread
-        if self.labels is None:
-            return Examples(x, examples.y)
-        return Examples(x, (examples.y - self.labels[0]) / self.labels[1])
+def sample(clients: Clients) -> Examples:
+    """Evenly spaced examples of evenly spaced clients, so that a database is not read whole."""
+    ids = list(clients)
+    chosen = [clients[client] for client in ids[:: math.ceil(len(ids) / _SAMPLED_CLIENTS)]]
+    pooled = Examples.pool(chosen)
+    if not len(pooled):
+        pooled = next(filter(len, clients.values()), pooled)
+    return pooled[:: max(1, len(pooled) // _SAMPLED_EXAMPLES)]
 
 
-_PIXELS = Scaling(spread=255.0, notes=("Pixels were divided by 255.",))
+def is_image(clients: Clients) -> bool:
+    """Whether the examples have the form of pixels. A wide table of other things does not."""
+    shape = clients.input_shape
+    if len(shape) < 2 and math.prod(shape) < _FLAT_IMAGE:
+        return False
+    features = clients.info.preprocessing.features
+    if features is None or clients.info.options.defaults == 1:
+        return True
+    if any(feature.categories for feature in features):
+        return False
+    x = np.nan_to_num(sample(clients).x)
+    return bool(x.min() >= 0 and (x.max() <= 1 or (x.max() <= 255 and (x == np.rint(x)).all())))
 
 
-def for_pixels(x: Array) -> Scaling | None:
-    return _PIXELS if x.dtype == np.uint8 and _is_image(x) else None
+def byte_scaling(clients: Clients) -> Scaling:
+    """Division by 255 for images that are stored as bytes, and no scaling for anything else."""
+    is_bytes = next(iter(clients.values())).x.dtype == np.uint8
+    return DIVIDE_BY_255 if is_bytes and is_image(clients) else Scaling()
 
 
-def fit(clients: Mapping[Any, Examples], *, scale: bool, fill: bool, table: bool) -> Scaling | None:
-    """One scaling for all clients, from all their examples together."""
-    x = np.concatenate([examples.x for examples in clients.values()])
-    present = ~np.isnan(x)
-    counts = np.maximum(present.sum(axis=0), 1)
-    mean = x.sum(axis=0, where=present, dtype=np.float64) / counts
-    filler = mean.astype(np.result_type(x.dtype, np.float32)) if fill else None
-    low, high = (extreme(x, axis=0, where=present, initial=0) for extreme in (np.min, np.max))
-    if scale and _is_image(x) and low.min() >= 0 and _PREPARED < high.max() <= 255:
-        return replace(_PIXELS, fill=filler)
-    # Columns within 0 to 1, such as categories, are already of the right size.
+def fit_scaling(clients: Clients) -> Scaling:
+    """The scaling that a new model learns best with: one for all clients, from all of them."""
+    scaling = _fit_pixels(clients) if is_image(clients) else None
+    if not clients.info.in_memory:
+        return scaling or Scaling()
+    scaling = scaling or _fit_columns(clients)
+    if clients.classes is None:
+        y = np.concatenate([examples.y for examples in clients.values()]).astype(np.float64)
+        # Squared errors in the millions would overflow within a round.
+        if np.abs(y).max() > _ALREADY_SCALED:
+            return replace(scaling, label_center=float(y.mean()), label_spread=float(y.std()) or 1)
+    return scaling
+
+
+def _fit_pixels(clients: Clients) -> Scaling | None:
+    """None if the values do not have the range of pixels."""
+    x = sample(clients).x
+    first_defaults = clients.info.options.defaults == 1
+    if first_defaults and x.dtype != np.uint8 and not clients.info.in_memory:
+        return None
+    parts = (examples.x for examples in clients.values()) if clients.info.in_memory else [x]
+    ranges = np.array([_value_range(part) for part in parts])
+    low, high = ranges.min(), ranges.max()
+    if x.dtype == np.uint8 or (low >= 0 and _ALREADY_SCALED < high <= 255):
+        white = 255.0
+    elif low >= 0 and high <= 1:
+        white = 1.0
+    else:
+        return None
+    # On a light background all images are nearly the same vector, and SGD overshoots along it.
+    if not first_defaults and np.median(np.nan_to_num(x)) > _LIGHT * white:
+        return Scaling(center=(white,), spread=(-white,), pixel_max=white)
+    return DIVIDE_BY_255 if white == 255 else Scaling()
+
+
+def _value_range(x: Array, axis: int | None = None) -> tuple[Array, Array]:
+    """The least and greatest of 0 and the values that are not NaN."""
+    return np.fmin.reduce(x, axis, initial=0), np.fmax.reduce(x, axis, initial=0)
+
+
+def _fit_columns(clients: Clients) -> Scaling:
+    if len(clients.input_shape) != 1:
+        return Scaling()
+    x = _all_inputs(clients)
+    low, high = _value_range(x, axis=0)
+    is_table = clients.info.preprocessing.features is not None
+    is_large = low.min() < -_ALREADY_SCALED or high.max() > _ALREADY_SCALED
+    # Columns within 0 to 1, such as categories, already have the right size.
     wide = (low < 0) | (high > 1)
-    raw = table or low.min() < -_PREPARED or high.max() > _PREPARED
-    if not (scale and raw and x.ndim == 2 and wide.any()):
-        return Scaling(fill=filler) if fill else None
+    if not ((is_table or is_large) and wide.any()):
+        return Scaling()
+    means = _column_means(x)
     # One column at a time, so that the table is never held in float64.
-    centered = (
-        column.astype(np.float64) - center for column, center in zip(x.T, mean, strict=True)
-    )
-    deviation = np.sqrt([np.nansum(column**2) for column in centered] / counts)
-    spread = np.where(wide & (deviation > 0), deviation, 1.0)
-    note = f"Scaled to mean 0 and deviation 1: {wide.sum():,} of {wide.size:,} inputs."
-    return Scaling(np.where(wide, mean, 0.0), spread, filler, (note,))
+    squares = [
+        np.nansum((column.astype(np.float64) - mean) ** 2)
+        for column, mean in zip(x.T, means, strict=True)
+    ]
+    deviations = np.sqrt(squares / np.maximum((~np.isnan(x)).sum(axis=0), 1))
+    center = np.where(wide, means, 0.0)
+    spread = np.where(wide & (deviations > 0), deviations, 1.0)
+    return Scaling(tuple(center.tolist()), tuple(spread.tolist()))
 
 
-def with_quantities(scaling: Scaling | None, clients: Mapping[Any, Examples]) -> Scaling | None:
-    """Squared errors in the millions would overflow within a round, so large labels shrink too."""
-    y = np.concatenate([examples.y for examples in clients.values()]).astype(np.float64)
-    if np.abs(y).max() <= _PREPARED:
-        return scaling
-    scaling, center, spread = scaling or Scaling(), float(y.mean()), float(y.std()) or 1.0
-    note = f"The model predicts (label - {center:.7g}) / {spread:.7g}, and losses are in that unit."
-    return replace(scaling, labels=(center, spread), notes=(*scaling.notes, note))
+def fit_means(clients: Clients) -> tuple[float, ...]:
+    """The mean of each input over all clients, leaving out missing values."""
+    return tuple(_column_means(_all_inputs(clients)).ravel().tolist())
 
 
-def _is_image(x: Array) -> bool:
-    return x.ndim > 2 or math.prod(x.shape[1:]) >= _FLAT_IMAGE
+def _all_inputs(clients: Clients) -> Array:
+    return np.concatenate([examples.x for examples in clients.values()])
+
+
+def _column_means(x: Array) -> Array:
+    present = ~np.isnan(x)
+    return x.sum(axis=0, where=present, dtype=np.float64) / np.maximum(present.sum(axis=0), 1)
+
+
+def scaled(clients: Clients, scaling: Scaling, means: tuple[float, ...] | None) -> Clients:
+    """The clients with `scaling` applied, after any missing value has become its mean."""
+    info = clients.info
+    preprocessing = replace(info.preprocessing, scaling=scaling, means=means)
+    fill = means if info.options.missing == "fill" else None
+    if clients and clients.input_shape:
+        _check_fit(clients, scaling, fill)
+    notes = (*info.notes, *_notes(scaling))
+    return clients.map(partial(_scale, scaling, fill), preprocessing=preprocessing, notes=notes)
+
+
+def _scale(scaling: Scaling, fill: tuple[float, ...] | None, examples: Examples) -> Examples:
+    x, y = examples.x, examples.y
+    if fill is not None or scaling.changes_inputs:
+        dtype = np.result_type(x.dtype, np.float32)
+        flat = x.reshape(len(x), math.prod(x.shape[1:])).astype(dtype)  # a copy, so ours to change
+        if fill is not None:
+            np.copyto(flat, np.array(fill, dtype), where=np.isnan(flat))
+        if len(scaling.center) == 1 and scaling.pixel_max:  # scalars keep this in float32: faster
+            flat -= scaling.center[0]
+            flat /= scaling.spread[0]
+        else:
+            flat -= np.array(scaling.center)
+            flat /= np.array(scaling.spread)
+        x = flat.reshape(x.shape)
+    if scaling.changes_labels:
+        y = (y - scaling.label_center) / scaling.label_spread
+    return Examples(x, y)
+
+
+def _check_fit(clients: Clients, scaling: Scaling, fill: tuple[float, ...] | None) -> None:
+    inputs = math.prod(clients.input_shape)
+    for fitted in (scaling.center, fill or ()):
+        if len(fitted) > 1 and len(fitted) != inputs:
+            expected = f"{len(fitted):,} inputs, as in the training data"
+            raise InputError(clients.info.where, expected, f"{inputs:,}", "Check the source.")
+
+
+def check_pixel_range(clients: Clients, scaling: Scaling) -> None:
+    """Refuses pixels from 0 to 1 under a scaling for 0 to 255, and the reverse."""
+    if not clients or scaling.pixel_max is None or clients.info.options.defaults == 1:
+        return
+    x = sample(clients).x
+    high = _value_range(x)[1]
+    too_small = scaling.pixel_max == 255 and x.dtype.kind == "f" and 0 < high <= 1
+    too_large = scaling.pixel_max == 1 and high > _ALREADY_SCALED
+    if too_small or too_large:
+        expected = f"pixels from 0 to {scaling.pixel_max:g}, as in the training data"
+        hint = f"{'Multiply' if too_small else 'Divide'} them by 255."
+        raise InputError(clients.info.where, expected, f"0 to {high:g}", hint)
+
+
+def _notes(scaling: Scaling) -> list[str]:
+    notes = []
+    if scaling.pixel_max == 255:
+        notes.append("Pixels were divided by 255.")
+    if scaling.pixel_max and scaling.spread[0] < 0:
+        notes.append("Pixels were inverted, so that the light background is 0.")
+    if scaling.changes_inputs and not scaling.pixel_max:
+        count = sum(pair != (0, 1) for pair in zip(scaling.center, scaling.spread, strict=True))
+        notes.append(
+            f"Scaled {count:,} of {len(scaling.center):,} inputs to mean 0 and standard "
+            "deviation 1 on the training data."
+        )
+    if scaling.changes_labels:
+        formula = f"(label - {scaling.label_center:.7g}) / {scaling.label_spread:.7g}"
+        notes.append(f"Labels were scaled to {formula}, and losses are in that unit.")
+    return notes

@@ -6,18 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from refimpl.data.choices import Choices, some
-from refimpl.data.clients import About, Clients
+from refimpl.data.clients import Clients
 from refimpl.data.digits import load_digits
 from refimpl.data.examples import Examples
 from refimpl.data.folders import by_client, file_kind, files_by_split, one_kind
 from refimpl.data.formats import arrays, idx, leaf, tff_h5
 from refimpl.data.formats.tff_sqlite import Database
+from refimpl.data.read_options import ReadOptions, some
 from refimpl.data.splits import choose_split
+from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError, brief
 from refimpl.files.npz import read_npz
 
-Reader = Callable[[Choices, About | None], Clients]  # the second is the encoding to follow
+# Given the options, and the columns and classes to follow, if any.
+Reader = Callable[[ReadOptions, Preprocessing | None], Clients]
 _ARRAYS = ("label", "features")  # all that can be chosen where each client has named arrays
 
 
@@ -62,8 +64,8 @@ def _path(path: Path) -> dict[str, Reader]:
 
 
 def _database(database: Database) -> dict[str, Reader]:
-    def read(split: str, choices: Choices, like: About | None) -> Clients:
-        return database.clients(split, choices.allow(database.where, *_ARRAYS))
+    def read(split: str, options: ReadOptions, like: Preprocessing | None) -> Clients:
+        return database.clients(split, options.allow(database.where, *_ARRAYS))
 
     return {split: partial(read, split) for split in database.splits}
 
@@ -85,58 +87,66 @@ def _collection(items: dict[Any, Any]) -> dict[str, Reader]:
     return _named_arrays("the arrays", {str(name): value for name, value in items.items()})
 
 
-def _files(where: str, paths: Sequence[Path], choices: Choices, like: About | None) -> Clients:
+def _files(
+    where: str, paths: Sequence[Path], options: ReadOptions, like: Preprocessing | None
+) -> Clients:
     """Files that hold clients of their own, or else one client each."""
     kind = one_kind(where, paths)
     if kind == "leaf":
-        parts = leaf.read_shards(paths, choices.allow(where, *_ARRAYS))
-        return arrays.from_parts(where, parts, choices, like)
+        parts = leaf.read_shards(paths, options.allow(where, *_ARRAYS))
+        return arrays.from_parts(where, parts, options, like)
     if len(paths) > 1:
-        return _client_files(where, by_client(where, paths), choices, like)
+        return _client_files(where, by_client(where, paths), options, like)
     if kind == "table":
-        return _tables(where, {None: paths[0]}, choices, like)
+        return _tables(where, {None: paths[0]}, options, like)
     if kind == "hdf5":
-        return tff_h5.read_clients(paths[0], choices.allow(where, *_ARRAYS))
+        return tff_h5.read_clients(paths[0], options.allow(where, *_ARRAYS))
     if kind == "idx":
-        return _pair(where, idx.read_examples(paths[0]), None, choices, like)
+        return _pair(where, idx.read_examples(paths[0]), None, options, like)
     readers = _path(paths[0])
-    return readers[choose_split(where, readers, None)](choices, like)
+    return readers[choose_split(where, readers, None)](options, like)
 
 
 def _client_files(
-    where: str, paths: Mapping[Any, Path], choices: Choices, like: About | None
+    where: str, paths: Mapping[Any, Path], options: ReadOptions, like: Preprocessing | None
 ) -> Clients:
     if (kind := one_kind(where, list(paths.values()))) == "table":
-        return _tables(where, paths, choices, like)
+        return _tables(where, paths, options, like)
     if kind != "npz":
         found = some(path.name for path in paths.values())
         raise InputError(where, "a table or an .npz for each client", found, "Pass one of them.")
-    return _parts(where, {client: read_npz(path) for client, path in paths.items()}, choices, like)
+    return _parts(where, {client: read_npz(path) for client, path in paths.items()}, options, like)
 
 
-def _pair(where: str, pair: Any, owners: Any, choices: Choices, like: About | None) -> Clients:
+def _pair(
+    where: str, pair: Any, owners: Any, options: ReadOptions, like: Preprocessing | None
+) -> Clients:
     x, y = _unpacked(pair)
-    return arrays.from_arrays(where, x, y, owners, choices if like else choices.allow(where), like)
+    return arrays.from_arrays(where, x, y, owners, options if like else options.allow(where), like)
 
 
 def _unpacked(pair: Any) -> tuple[Any, Any]:
     return (pair.x, pair.y) if isinstance(pair, Examples) else pair
 
 
-def _parts(where: str, parts: Mapping[Any, Any], choices: Choices, like: About | None) -> Clients:
+def _parts(
+    where: str, parts: Mapping[Any, Any], options: ReadOptions, like: Preprocessing | None
+) -> Clients:
     def examples(place: str, part: Any) -> Examples:
         if isinstance(part, Mapping):
-            return arrays.examples_from(place, part, choices.allow(where, *_ARRAYS))
+            return arrays.examples_from(place, part, options.allow(where, *_ARRAYS))
         return arrays.paired(place, *_unpacked(part))
 
     clients = {id: examples(f"{where}, client {id!r}", part) for id, part in parts.items()}
-    return arrays.from_parts(where, clients, choices, like)
+    return arrays.from_parts(where, clients, options, like)
 
 
-def _tables(where: str, tables: Mapping[Any, Any], choices: Choices, like: About | None) -> Clients:
+def _tables(
+    where: str, tables: Mapping[Any, Any], options: ReadOptions, like: Preprocessing | None
+) -> Clients:
     from refimpl.data.tables.reading import read_tables  # needs the extra `tables`
 
-    return read_tables(where, tables, choices, like)
+    return read_tables(where, tables, options, like)
 
 
 def _is_path(value: Any) -> bool:
@@ -148,4 +158,4 @@ def _is_pair(value: Any) -> bool:
 
 
 def _is_frame(value: Any) -> bool:
-    return hasattr(value, "columns")
+    return hasattr(type(value), "columns")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from refimpl.data.choices import option, some
+from refimpl.data.read_options import option, some
 from refimpl.errors import InputError
 
 _WORD = re.compile(r"(?:^|[-_. ])(train|training|test|testing|t10k)(?=$|[-_. ])", re.IGNORECASE)

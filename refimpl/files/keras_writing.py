@@ -4,6 +4,7 @@ import io
 import json
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,15 +53,17 @@ def _by_layer(model: Model, weights: Weights) -> dict[str, dict[str, Array]]:
     return layers
 
 
-def write_json(path: Path, model: Model, weights: None) -> None:
+def write_json(path: Path, model: Model, weights: None, metadata: Mapping[str, str]) -> None:
     path.write_text(json.dumps(config_of(model), indent=1))
 
 
-def write_h5(path: Path, model: Model, weights: Weights) -> None:
+def write_h5(path: Path, model: Model, weights: Weights, metadata: Mapping[str, str]) -> None:
     """The legacy whole-model file."""
     with require("h5py", "files").File(path, "w") as file:
+        file.attrs.update(metadata)
         file.attrs["model_config"] = json.dumps(config_of(model))
-        root, layers = file.create_group("model_weights"), _by_layer(model, weights)
+        root = file.create_group("model_weights")
+        layers = _by_layer(model, weights)
         for node in (file, root):
             node.attrs.update(keras_version=_KERAS_VERSION, backend="tensorflow")
         root.attrs["layer_names"] = list(layers)
@@ -70,9 +73,12 @@ def write_h5(path: Path, model: Model, weights: Weights) -> None:
             group.update({f"{name}:0": array for name, array in arrays.items()})
 
 
-def write_weights_h5(target: Path | io.BytesIO, model: Model, weights: Weights) -> None:
+def write_weights_h5(
+    target: Path | io.BytesIO, model: Model, weights: Weights, metadata: Mapping[str, str]
+) -> None:
     layers = _by_layer(model, weights)
     with require("h5py", "files").File(target, "w") as file:
+        file.attrs.update(metadata)
         file.create_group("vars")
         for place, layer in layer_places(config_of(model)):
             if layer in layers:
@@ -82,9 +88,10 @@ def write_weights_h5(target: Path | io.BytesIO, model: Model, weights: Weights) 
         file[KERAS_2_LAYERS] = file["layers"]  # a second name for the same group, not a copy
 
 
-def write_keras(path: Path, model: Model, weights: Weights) -> None:
-    write_weights_h5(content := io.BytesIO(), model, weights)
+def write_keras(path: Path, model: Model, weights: Weights, metadata: Mapping[str, str]) -> None:
+    content = io.BytesIO()
+    write_weights_h5(content, model, weights, {})
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("metadata.json", json.dumps({"keras_version": _KERAS_VERSION}))
+        archive.writestr("metadata.json", json.dumps({"keras_version": _KERAS_VERSION, **metadata}))
         archive.writestr("config.json", json.dumps(config_of(model)))
         archive.writestr("model.weights.h5", content.getbuffer())

@@ -1,7 +1,7 @@
 """Models and weights in and out of files, without TensorFlow."""
 
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from refimpl.descriptions.model import Model
+from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError, check_choice, check_kind
 from refimpl.extras import require
-from refimpl.files import keras_writing
+from refimpl.files import exports, keras_writing
 from refimpl.files.atomic import check_writable, replacing
 from refimpl.files.keras_config import model_from_config
 from refimpl.files.matching import match_arrays
@@ -38,9 +39,14 @@ def load_model(
 
     Architecture JSON alone gives None for the weights, which `backend.initialize` then draws.
     `input_shape` is for a model that leaves a size open. `layout` is as in `load_weights`.
+    A model that was saved with its preprocessing begins with its scaling, and takes raw values.
     """
     stored = read_stored(path)
-    if (architecture := stored.architecture) is None:
+    architecture = stored.architecture
+    if architecture is None and (record := exports.read_record(path)) and record.model:
+        architecture = record.model
+        stored = read_stored(path, keras_writing.config_of(record.model))
+    if architecture is None:
         hint = "Pass the architecture as the model, and this file as its weights."
         raise InputError(str(path), "a model's architecture", "weights alone", hint)
     if isinstance(architecture, Model):
@@ -48,6 +54,11 @@ def load_model(
         architecture = keras_writing.config_of(model)
     else:
         model = model_from_config(architecture, str(path), input_shape)
+    if weights is not None and (record := exports.read_record(weights)):
+        scaling = record.preprocessing.scaling
+        model = exports.without_scaling_layers(model, scaling)
+        model = exports.with_scaling_layers(model, scaling) if record.model else model
+        architecture = keras_writing.config_of(model)
     if weights is not None:
         return model, _fitted(weights, read_stored(weights, architecture), model, layout)
     return model, _fitted(path, stored, model, layout) if stored.arrays else None
@@ -91,13 +102,15 @@ def _fitted(path: FilePath, stored: Stored, model: Model, layout: str) -> Weight
     return check_weights(model, arrays).map(np.ascontiguousarray)
 
 
-def _write_npz(path: Path, model: Model, weights: Weights) -> None:
+def _write_npz(path: Path, model: Model, weights: Weights, metadata: Mapping[str, str]) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         write_arrays(archive, weights.items())
+        for name, text in metadata.items():
+            archive.writestr(name, text)
 
 
 # By suffix: the writer, and the library that it needs.
-_WRITERS: dict[str, tuple[Callable[[Path, Model, Any], None], str | None]] = {
+_WRITERS: dict[str, tuple[Callable[[Path, Model, Any, Mapping[str, str]], None], str | None]] = {
     ".keras": (keras_writing.write_keras, "h5py"),
     ".weights.h5": (keras_writing.write_weights_h5, "h5py"),
     ".h5": (keras_writing.write_h5, "h5py"),
@@ -128,9 +141,24 @@ def check_savable(path: FilePath, model: Model, *, with_weights: bool = True) ->
     return suffix
 
 
-def save_model(path: FilePath, model: Model, weights: Any = None) -> None:
-    """Writes the format that the suffix names. `weights` may also be a list or a `State`."""
+def save_model(
+    path: FilePath, model: Model, weights: Any = None, *, preprocessing: Preprocessing | None = None
+) -> None:
+    """Writes the format that the suffix names. `weights` may also be a list or a `State`.
+
+    Given the `preprocessing` of the clients that it was trained on, the saved model does their
+    scaling itself, and the file records their columns and class names.
+    """
     write = _WRITERS[check_savable(path, model, with_weights=weights is not None)][0]
     checked = None if weights is None else check_weights(model, weights)
+    metadata = {}
+    if preprocessing is not None:
+        check_kind("preprocessing", preprocessing, (Preprocessing,), "Pass clients.preprocessing.")
+        model = exports.with_scaling_layers(model, preprocessing.scaling)
+        metadata = exports.Record(preprocessing, model).metadata()
+        if checked is not None:
+            checked = check_weights(
+                model, [*exports.scaling_weights(preprocessing.scaling), *checked]
+            )
     with replacing(path) as scratch:
-        write(scratch, model, checked)
+        write(scratch, model, checked, metadata)

@@ -1,6 +1,7 @@
 """The .safetensors format, with the architecture in its metadata when refimpl writes it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,10 @@ def _array(where: str, tensor: dict[str, Any]) -> Array:
     return (from_bfloat16(values) if dtype == "BF16" else values).reshape(tensor["shape"])
 
 
-def write_safetensors(path: Path, model: Model, weights: Weights) -> None:
+def write_safetensors(
+    path: Path, model: Model, weights: Weights, metadata: Mapping[str, str]
+) -> None:
     # The library writes an array's memory as it lies, so a transposed view would come out wrong.
     arrays = dict(weights.map(np.ascontiguousarray).items())
-    metadata = {_MODEL_KEY: json.dumps(to_json(model))}
+    metadata = {_MODEL_KEY: json.dumps(to_json(model)), **metadata}
     path.write_bytes(require("safetensors.numpy", "files").save(arrays, metadata))

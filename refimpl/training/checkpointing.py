@@ -117,6 +117,7 @@ class Checkpointer:
             digests = self._digests  # slow only the first time, so it is not timed
             began = time.monotonic()
             extras = {"digests": digests, "history": msgspec.to_builtins(self.history.record)}
+            extras["preprocessing"] = self.federation.preprocessing.to_json()
             save_checkpoint(path, self._state, self.recipe, self.settings, extras=extras)
             self._next_save = began + _RUNNING_PER_SAVING * (time.monotonic() - began)
 
@@ -151,8 +152,8 @@ class Checkpointer:
 def _digest(clients: Clients) -> str:
     """Stands for the clients' ids and examples, wherever and however they were stored."""
     digest = hashlib.sha256()
-    if not clients.about.in_memory:  # parsing a whole database would take minutes
-        with Path(clients.about.where).open("rb") as file:
+    if not clients.info.in_memory:  # parsing a whole database would take minutes
+        with Path(clients.info.where).open("rb") as file:
             while chunk := file.read(2**20):
                 digest.update(chunk)
         return f"a file with SHA-256 {digest.hexdigest()[:16]}"

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.data.choices import Choices, name_key, option, some
-from refimpl.data.clients import About, Clients
+from refimpl.data.clients import Clients
 from refimpl.data.examples import Examples
-from refimpl.data.grouping import Owners, Rows, group
+from refimpl.data.grouping import ClientColumn, Rows, group
+from refimpl.data.labels import count_classes
+from refimpl.data.read_options import ReadOptions, name_key, option, some
 from refimpl.data.splits import split_of, without_split
+from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError, brief
 from refimpl.weights import Array
 
@@ -21,21 +23,32 @@ _USUAL_NAMES = {
 
 
 def from_arrays(
-    where: str, x: Any, y: Any, owners: Owners | None, choices: Choices, like: About | None
+    where: str,
+    x: Any,
+    y: Any,
+    owners: ClientColumn | None,
+    options: ReadOptions,
+    like: Preprocessing | None,
 ) -> Clients:
     examples = paired(where, x, y)
     x, y, names = examples.x, examples.y, None
     if owners and owners.codes.shape != (len(y),):
         expected = f"a client id for each of {len(y):,} rows"
         raise InputError(where, expected, brief(owners.codes), "Give one id a row.")
-    if y.dtype.kind == "U":
+    if y.dtype.kind == "U" and options.label_type == "quantity":
+        y = _array(f"{where}, y", y, np.float64)
+    elif y.dtype.kind == "U":
         y, names = _number_classes(where, y, like)
-    vital = {"y": _gaps(y), **({"client": owners.codes < 0} if owners else {})}
-    return group(Rows(where, Examples(x, y), owners, {"x": _gaps(x)}, vital, names), choices)
+    elif _stand_for_classes(y, options, like):
+        y, names = _name_numbers(where, y, like)
+    required = {"y": _gaps(y), **({"client": owners.codes < 0} if owners else {})}
+    preprocessing = Preprocessing(class_names=names)
+    rows = Rows(where, Examples(x, y), owners, {"x": _gaps(x)}, required, preprocessing)
+    return group(rows, options)
 
 
 def from_parts(
-    where: str, parts: Mapping[Any, Examples], choices: Choices, like: About | None
+    where: str, parts: Mapping[Any, Examples], options: ReadOptions, like: Preprocessing | None
 ) -> Clients:
     """From each client's own arrays."""
     if not (filled := {client: part for client, part in parts.items() if len(part)}):
@@ -47,28 +60,28 @@ def from_parts(
             hint = "Store all clients' examples in the same way."
             raise InputError(f"{where}, client {client!r}", expected, _form(part), hint)
     pooled = Examples.pool(filled.values())
-    owners = Owners.of_sizes({client: len(part) for client, part in parts.items()})
-    return from_arrays(where, pooled.x, pooled.y, owners, choices, like)
+    owners = ClientColumn.of_sizes({client: len(part) for client, part in parts.items()})
+    return from_arrays(where, pooled.x, pooled.y, owners, options, like)
 
 
 def from_named(
-    where: str, arrays: Mapping[str, Array], choices: Choices, like: About | None
+    where: str, arrays: Mapping[str, Array], options: ReadOptions, like: Preprocessing | None
 ) -> Clients:
-    choices.allow(where, "client", "label", "features")
+    options.allow(where, "client", "label", "features")
     # A second source, such as a central test set, need not say whose its rows are.
-    wanted = None if like and choices.client not in arrays else choices.client
+    wanted = None if like and options.client not in arrays else options.client
     owners = None
     if name := pick(where, "client", wanted, arrays):
         # Beside `writer`, an array `writers` gives the ids that its numbers stand for.
         owners = owners_from(f"{where}, {name}", arrays[name], arrays.get(f"{name}s"))
-    examples = examples_from(where, arrays, choices)
-    return from_arrays(where, examples.x, examples.y, owners, choices, like)
+    examples = examples_from(where, arrays, options)
+    return from_arrays(where, examples.x, examples.y, owners, options, like)
 
 
-def examples_from(where: str, arrays: Mapping[str, Any], choices: Choices) -> Examples:
+def examples_from(where: str, arrays: Mapping[str, Any], options: ReadOptions) -> Examples:
     """The inputs and labels among named arrays. Several inputs are laid side by side."""
-    y = arrays[pick(where, "label", choices.label, arrays)]
-    wanted: Sequence[str | None] = choices.features or [None]
+    y = arrays[pick(where, "label", options.label, arrays)]
+    wanted: Sequence[str | None] = options.features or [None]
     parts = [paired(where, arrays[pick(where, "features", name, arrays)], y) for name in wanted]
     if len(parts) == 1:
         return parts[0]
@@ -97,7 +110,7 @@ def pick(where: str, role: str, wanted: str | None, names: Collection[str]) -> s
     return found or ""
 
 
-def owners_from(where: str, column: Any, lookup: Array | None = None) -> Owners:
+def owners_from(where: str, column: Any, lookup: Array | None = None) -> ClientColumn:
     values = np.asarray(column)
     blank = np.array([value is None or value != value for value in values.ravel().tolist()], bool)
     values = values.ravel()[~blank]
@@ -110,7 +123,7 @@ def owners_from(where: str, column: Any, lookup: Array | None = None) -> Owners:
         found = merged[found]
     codes = np.full(len(blank), -1)
     codes[~blank] = found
-    return Owners(distinct.tolist(), codes)
+    return ClientColumn(distinct.tolist(), codes)
 
 
 def paired(where: str, x: Any, y: Any) -> Examples:
@@ -162,8 +175,27 @@ def _form(examples: Examples) -> str:
     return f"{inputs} of shape {x.shape[1:]} with {labels} labels of shape {y.shape[1:]}"
 
 
+def _stand_for_classes(y: Array, options: ReadOptions, like: Preprocessing | None) -> bool:
+    """Whether numbers such as 0.5 or −3 are the names of classes."""
+    if options.label_type != "class" or y.shape[1:] not in ((), (1,)):
+        return False
+    return bool(like.class_names) if like else count_classes(y[~_gaps(y)]) is None
+
+
+def _name_numbers(
+    where: str, y: Array, like: Preprocessing | None
+) -> tuple[Array, tuple[str, ...] | None]:
+    present = ~np.isnan(y)
+    distinct, codes = np.unique(y[present], return_inverse=True)
+    texts = np.array([str(value).removesuffix(".0") for value in distinct])
+    known = like or Preprocessing(class_names=tuple(texts.tolist()))
+    numbers = np.full(y.shape, np.nan)
+    numbers[present] = _number_classes(where, texts, known)[0][codes]
+    return (numbers if not present.all() else numbers.astype(np.int32)), known.class_names
+
+
 def _number_classes(
-    where: str, y: Array, like: About | None
+    where: str, y: Array, like: Preprocessing | None
 ) -> tuple[Array, tuple[str, ...] | None]:
     distinct, codes = np.unique(y, return_inverse=True)
     texts = distinct.tolist()

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.data.choices import Choices, name_key, some
 from refimpl.data.examples import Examples
 from refimpl.data.formats.arrays import examples_from
+from refimpl.data.read_options import ReadOptions, name_key, some
 from refimpl.errors import InputError, brief
 from refimpl.files.reading import COPY_AGAIN, reporting_damage
 
@@ -17,11 +17,11 @@ MAX_BYTES = 2**30  # for one shard; parsing takes several times as much memory
 _LAYOUT = 'A shard is {"user_data": {"ID": {"x": [...], "y": [...]}}}.'
 
 
-def read_shards(paths: Iterable[Path], choices: Choices) -> dict[str, Examples]:
+def read_shards(paths: Iterable[Path], options: ReadOptions) -> dict[str, Examples]:
     """Shard by shard, so that only one is ever held as Python objects."""
     clients: dict[str, Examples] = {}
     for path in paths:
-        for client, examples in _read_shard(path, choices):
+        for client, examples in _read_shard(path, options):
             if client in clients:
                 hint = "Keep training and test shards in folders named train and test."
                 raise InputError(str(path), "each user in one shard", f"{client!r} again", hint)
@@ -29,7 +29,7 @@ def read_shards(paths: Iterable[Path], choices: Choices) -> dict[str, Examples]:
     return dict(sorted(clients.items()))
 
 
-def _read_shard(path: Path, choices: Choices) -> Iterator[tuple[str, Examples]]:
+def _read_shard(path: Path, options: ReadOptions) -> Iterator[tuple[str, Examples]]:
     if (size := path.stat().st_size) > MAX_BYTES:
         raise InputError(
             str(path), f"at most {MAX_BYTES:,} bytes", f"{size:,}", "Cut it into shards."
@@ -42,7 +42,7 @@ def _read_shard(path: Path, choices: Choices) -> Iterator[tuple[str, Examples]]:
     users, sizes = _object(f"{path}, user_data", shard["user_data"]), {}
     for client, entry in users.items():
         where = f"{path}, user {client!r}"
-        examples = examples_from(where, _object(where, entry), choices)
+        examples = examples_from(where, _object(where, entry), options)
         sizes[client] = len(examples)
         x = examples.x.astype(np.float32) if examples.x.dtype.kind == "f" else examples.x
         yield client, Examples(x, examples.y)

@@ -1,62 +1,55 @@
-"""Just enough of Protocol Buffers to read the numbers in a `tf.train.Example`."""
+"""The numbers in a serialized `tf.train.Example`, read without TensorFlow."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from google.protobuf import (  # type: ignore[import-untyped]
+    descriptor_pb2,
+    descriptor_pool,
+    message as protobuf_message,
+    message_factory,
+    text_format,
+)
 
 from refimpl.weights import Array
 
-_VARINT, _DELIMITED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
-_FLOATS, _INTEGERS = 2, 3  # the fields of a Feature; 1 holds bytes
+# TensorFlow's example.proto and feature.proto, less the lists of bytes. A map is a list of entries.
+_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type { name: "Features"
+  field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "Entry" } }
+message_type { name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "value" number: 2 type_name: "Feature" } }
+message_type { name: "Feature"
+  field { name: "float_list" number: 2 type_name: "FloatList" }
+  field { name: "int64_list" number: 3 type_name: "Int64List" } }
+message_type { name: "FloatList"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
+message_type { name: "Int64List"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+"""
+_POOL = descriptor_pool.DescriptorPool()  # a private one cannot clash with TensorFlow's
+_POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+_Example = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
 
 
-def parse_example(message: bytes) -> dict[str, Array]:
-    """Example → Features → entries of (1) a name and (2) a Feature → a list of values."""
-    arrays = {}
-    for _, features in _fields(message):
-        for _, entry in _fields(features):
-            parts = dict(_fields(entry))
-            for kind, values in _fields(parts.get(2, b"")):
-                # Values come packed in one field or in one field each; joined, both look alike.
-                packed = b"".join(value for _, value in _fields(values))
-                if kind == _FLOATS:
-                    arrays[parts[1].decode()] = np.frombuffer(packed, "<f4")
-                elif kind == _INTEGERS:
-                    arrays[parts[1].decode()] = _integers(packed)
-    return arrays
+def parse_features(message: bytes) -> Mapping[str, Any]:
+    """Each feature that holds numbers, by name, for `feature_values`."""
+    try:
+        example: Any = _Example.FromString(message)
+    except protobuf_message.DecodeError as error:
+        raise ValueError(error) from error
+    return {
+        entry.key: entry.value
+        for entry in example.features.feature
+        if entry.value.HasField("float_list") or entry.value.HasField("int64_list")
+    }
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each field's number and its bytes."""
-    end = 0
-    while end < len(message):
-        tag, start = _varint(message, end)
-        if tag & 7 == _DELIMITED:
-            size, start = _varint(message, start)
-            end = start + size
-        elif tag & 7 == _VARINT:
-            _, end = _varint(message, start)
-        else:
-            end = start + _FIXED_SIZES.get(tag & 7, len(message))
-        if end > len(message):
-            raise ValueError("an example ends in the middle of a field")
-        yield tag >> 3, message[start:end]
-
-
-def _varint(message: bytes, start: int) -> tuple[int, int]:
-    """Seven bits a byte, lowest first, until a byte without its top bit. Also where it ends."""
-    value = 0
-    for index, byte in enumerate(message[start : start + 10]):
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, start + index + 1
-    raise ValueError("an example ends in the middle of a number")
-
-
-def _integers(packed: bytes) -> Array:
-    values, position = [], 0
-    while position < len(packed):
-        value, position = _varint(packed, position)
-        values.append(value % 2**64)
-    return np.array(values, np.uint64).view(np.int64)
+def feature_values(feature: Any) -> Array:
+    if feature.HasField("float_list"):
+        return np.array(feature.float_list.value[:], np.float32)
+    return np.array(feature.int64_list.value[:], np.int64)

@@ -4,17 +4,17 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from refimpl.data.choices import Choices, some
-from refimpl.data.clients import About, Clients
+from refimpl.data.clients import Clients, SourceInfo
 from refimpl.data.examples import Examples
 from refimpl.data.formats.arrays import examples_from, pick
 from refimpl.data.labels import count_all_classes, tidy_labels
+from refimpl.data.read_options import ReadOptions, some
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.reading import check_unpacked_size, reporting_damage
 
 
-def read_clients(path: Path, choices: Choices) -> Clients:
+def read_clients(path: Path, options: ReadOptions) -> Clients:
     h5py, where, path = require("h5py", "files"), str(path), path.resolve()
     with reporting_damage(where, "a whole HDF5 file"), h5py.File(path, "r") as file:
         if "examples" not in file or not (ids := sorted(_member(where, file, "examples"))):
@@ -27,20 +27,22 @@ def read_clients(path: Path, choices: Choices) -> Clients:
         place = f"{where}, client {client!r}"
         with reporting_damage(place, "whole arrays"), h5py.File(path, "r") as file:
             group = _member(place, _member(place, file, "examples"), client)
-            names = [pick(place, "label", choices.label, group)] if labels_only else list(group)
+            names = [pick(place, "label", options.label, group)] if labels_only else list(group)
             datasets = {name: _member(place, group, name) for name in names}
             check_unpacked_size(path, sum(getattr(each, "nbytes", 0) for each in datasets.values()))
             if labels_only:
                 return datasets[names[0]][()]
-            examples = examples_from(place, datasets, choices)
+            examples = examples_from(place, datasets, options)
         if examples.y.dtype.kind == "U":
             raise InputError(place, "labels that are numbers", "text", "Number the classes.")
-        return Examples(examples.x, tidy_labels(examples.y))
+        return Examples(examples.x, tidy_labels(place, examples.y, options.label_type))
 
     def classes() -> int | None:
-        return count_all_classes(read(client, labels_only=True) for client in ids)
+        return count_all_classes(
+            (read(client, labels_only=True) for client in ids), options.label_type
+        )
 
-    return Clients(ids, read, About(where, choices, functools.cache(classes), in_memory=False))
+    return Clients(ids, read, SourceInfo(where, options, functools.cache(classes), in_memory=False))
 
 
 def _member(where: str, group: Any, name: str) -> Any:

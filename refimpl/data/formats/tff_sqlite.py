@@ -2,19 +2,22 @@
 
 import contextlib
 import functools
+import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from refimpl.data.choices import Choices
-from refimpl.data.clients import About, Clients
+from refimpl.data.clients import Clients, SourceInfo
 from refimpl.data.examples import Examples
-from refimpl.data.formats.arrays import examples_from
-from refimpl.data.formats.tf_example import parse_example
+from refimpl.data.formats.arrays import examples_from, pick
+from refimpl.data.formats.tf_example import feature_values, parse_features
 from refimpl.data.labels import count_all_classes, tidy_labels
+from refimpl.data.read_options import ReadOptions
+from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
 from refimpl.files.reading import COPY_AGAIN, reporting_damage
 from refimpl.weights import Array
@@ -24,6 +27,24 @@ _EMNIST_CLASSES = {"digits_only_train": 10, "digits_only_test": 10, "all_train":
 _IN_RANGE = (
     "SELECT serialized_example_proto FROM examples NOT INDEXED"
     " WHERE rowid BETWEEN ? AND ? AND split_name = ? AND client_id = ? ORDER BY rowid"
+)
+
+
+@dataclass(frozen=True)
+class _Dataset:
+    """One of TFF's data sets. The format keeps no shapes, so these are from TFF's own parsers."""
+
+    marker: str  # a feature that tells it from others
+    image: str
+    shape: Shape
+    are_bytes: bool  # stored as int64
+    classes: Mapping[str, int]  # by the label's name
+
+
+_DATASETS = (
+    _Dataset("pixels", "pixels", (28, 28), False, {}),
+    _Dataset("coarse_label", "image", (32, 32, 3), True, {"label": 100, "coarse_label": 20}),
+    _Dataset("smiling", "image", (84, 84, 3), True, {}),  # CelebA
 )
 
 
@@ -61,26 +82,40 @@ class Database:
             except sqlite3.Error as error:
                 raise ValueError(error) from error
 
-    def clients(self, split: str, choices: Choices) -> Clients:
+    def clients(self, split: str, options: ReadOptions) -> Clients:
         listed = self.listed[split]
         if not (filled := [client for client, (_, size) in listed.items() if size]):
             raise InputError(self.where, f"examples in {split}", "none", "Choose another split.")
+
+        with reporting_damage(f"{self.where}, client {filled[0]!r}", "whole examples"):
+            first = parse_features(self._messages(split, filled[0])[0])
+        label = pick(self.where, "label", options.label, first)
+        inputs = [pick(self.where, "features", name, first) for name in options.features or [None]]
+        dataset = _recognize(first, options)
+
+        def arrays(client: str, names: list[str]) -> dict[str, Array]:
+            with reporting_damage(f"{self.where}, client {client!r}", "examples of one shape"):
+                examples = [parse_features(message) for message in self._messages(split, client)]
+                return {name: _stack(examples, name, dataset) for name in names}
 
         def read(client: str) -> Examples:
             if not listed[client][1]:
                 return read(filled[0])[:0]
             where = f"{self.where}, client {client!r}"
-            with reporting_damage(where, "examples of one shape"):
-                examples = examples_from(where, _stack(self._messages(split, client)), choices)
-            return Examples(examples.x, tidy_labels(examples.y))
+            examples = examples_from(where, arrays(client, [label, *inputs]), options)
+            return Examples(examples.x, tidy_labels(where, examples.y, options.label_type))
 
         def classes() -> int | None:
-            if split in _EMNIST_CLASSES and read(filled[0]).x.shape[1:] == (28, 28):
-                return _EMNIST_CLASSES[split]
-            return count_all_classes(read(client).y for client in filled)
+            if dataset and options.label_type != "quantity":
+                if dataset.image == "pixels" and split in _EMNIST_CLASSES:
+                    return _EMNIST_CLASSES[split]
+                if label in dataset.classes:
+                    return dataset.classes[label]
+            labels = (arrays(client, [label])[label] for client in filled)
+            return count_all_classes(labels, options.label_type)
 
-        about = About(self.where, choices, functools.cache(classes), in_memory=False)
-        return Clients(sorted(listed), read, about)
+        info = SourceInfo(self.where, options, functools.cache(classes), in_memory=False)
+        return Clients(sorted(listed), read, info)
 
     def _messages(self, split: str, client: str) -> list[bytes]:
         """TFF's writer makes no index, so asking by client alone would read the whole file.
@@ -112,14 +147,20 @@ class Database:
         return self._located[split]
 
 
-def _stack(messages: list[bytes]) -> dict[str, Array]:
-    examples = [parse_example(message) for message in messages]
-    return {name: _shaped(name, [example[name] for example in examples]) for name in examples[0]}
+def _recognize(example: Mapping[str, Any], options: ReadOptions) -> _Dataset | None:
+    for dataset in _DATASETS[:1] if options.defaults == 1 else _DATASETS:
+        if dataset.marker in example and dataset.image in example:
+            image = feature_values(example[dataset.image])
+            if image.size == math.prod(dataset.shape):
+                return dataset
+    return None
 
 
-def _shaped(name: str, values: list[Any]) -> Array:
-    """The format keeps no shapes. TFF's reader knows that EMNIST's pixels are 28 × 28."""
-    array = np.stack(values)
-    if name == "pixels" and array.shape[1] == 28 * 28:
-        return array.reshape(-1, 28, 28)
+def _stack(examples: list[Mapping[str, Any]], name: str, dataset: _Dataset | None) -> Array:
+    array = np.stack([feature_values(example[name]) for example in examples])
+    if dataset and name == dataset.image:
+        images = array.reshape(-1, *dataset.shape)
+        if dataset.are_bytes and not np.array_equal(images, images.astype(np.uint8)):
+            raise ValueError("a pixel is not a whole number from 0 to 255")
+        return images.astype(np.uint8) if dataset.are_bytes else images
     return array[:, 0] if array.shape[1] == 1 else array

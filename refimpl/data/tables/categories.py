@@ -3,12 +3,13 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from refimpl.data.choices import option, some
+from refimpl.data.read_options import option, some
 from refimpl.data.tables.sheet import Sheet
 from refimpl.errors import InputError
 from refimpl.weights import Array
@@ -32,7 +33,9 @@ def categorize(sheet: Sheet, name: str, verbatim: bool) -> Categories:
     spellings: dict[str, list[int]] = {}
     for index in np.argsort(-counts, kind="stable").tolist():
         spellings.setdefault(category_key(texts[index], verbatim), []).append(index)
-    groups = [spellings[key] for key in sorted(spellings, key=_natural_order)]
+    by_value = not verbatim and not pa.types.is_string(sheet.columns[name].type)
+    keys = sorted(spellings, key=Decimal) if by_value else sorted(spellings, key=_natural_order)
+    groups = [spellings[key] for key in keys]
     codes = np.full(len(texts) + 1, -1)  # the last serves the missing cells' -1
     for code, indices in enumerate(groups):
         codes[indices] = code
@@ -49,7 +52,10 @@ def category_key(text: str, verbatim: bool) -> str:
 
 
 def _natural_order(key: str) -> tuple[list[Any], str]:
-    """Site 2 comes before site 10, and -1 before 1."""
+    """Site 2 comes before site 10, and -1 before 1.
+
+    This order numbers the classes of saved models. natsort's differs for accents and signs.
+    """
     if key.startswith("-") and _DIGITS.fullmatch(key[1:]):
         return ["", int(key)], key
     return [int(part) if i % 2 else part for i, part in enumerate(_DIGITS.split(key))], key

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from refimpl.data.choices import option
+from refimpl.data.read_options import option
 from refimpl.data.tables.sheet import Column, Sheet
 from refimpl.errors import InputError
 from refimpl.weights import Array
 
-_MISSING = pa.array(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"])
+MISSING_CELLS = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n")
 _PADDING = ' \t\r\n"\0\u00a0\u3000\u200b\ufeff'
 _SAMPLE = 1000  # rows that vote on the decimal mark
 _EITHER = r"^[-+−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 is a fraction or over a thousand
@@ -41,14 +41,15 @@ def tidy(sheet: Sheet, client: str | None, verbatim: Collection[str], decimal: s
 
 
 def without_blank_rows(sheet: Sheet) -> Sheet:
-    blank = np.arange(len(sheet))
+    blank = np.ones(len(sheet), bool)
     for column in sheet.columns.values():
-        if not blank.size:
+        if not blank.any():
             break
-        cells = column.take(blank)
-        cells = _trim(cells) if pa.types.is_string(cells.type) else cells
-        blank = blank[cells.is_null().to_numpy()]
-    return sheet.keep(~np.isin(np.arange(len(sheet)), blank))
+        if pa.types.is_string(column.type):
+            blank[blank] = _trim(column.filter(blank)).is_null().to_numpy()
+        else:
+            blank &= column.is_null().to_numpy()
+    return sheet.keep(~blank)
 
 
 def each_distinct(column: Column, change: Callable[[Any], Any]) -> Column:
@@ -63,11 +64,9 @@ def matches(values: Column, pattern: str) -> Array:
 
 def _text_or_numbers(sheet: Sheet, name: str) -> Column:
     column = sheet.columns[name]
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if pa.types.is_integer(column.type):
-        return column
     try:
+        if pa.types.is_integer(column.type):
+            return column
         if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
             return _without_nan(column.cast(pa.float64()))
         return column.cast(pa.string())
@@ -87,7 +86,7 @@ def _trim(values: Any) -> Any:
 
 def _clean(values: Any) -> Any:
     trimmed = pc.utf8_trim(values, _PADDING)
-    return pc.if_else(pc.is_in(pc.ascii_lower(trimmed), _MISSING), None, trimmed)
+    return pc.if_else(pc.is_in(pc.ascii_lower(trimmed), pa.array(MISSING_CELLS)), None, trimmed)
 
 
 def _vote(columns: list[Column]) -> str | None:

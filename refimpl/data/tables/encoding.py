@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from refimpl.data.choices import Choices, option, some
-from refimpl.data.clients import About, Feature
 from refimpl.data.examples import Examples
-from refimpl.data.grouping import Owners, Rows
+from refimpl.data.grouping import ClientColumn, Rows
 from refimpl.data.labels import count_classes
+from refimpl.data.read_options import ReadOptions, option, some
 from refimpl.data.tables import kinds
 from refimpl.data.tables.categories import Categories, categorize, category_key
 from refimpl.data.tables.sheet import Sheet
+from refimpl.descriptions.preprocessing import Feature, Preprocessing
 from refimpl.errors import InputError
 from refimpl.weights import Array
 
@@ -26,44 +26,62 @@ class Encoder:
     """With `like`, columns and categories are those of data that was read before."""
 
     sheet: Sheet
-    choices: Choices
-    like: About | None
+    options: ReadOptions
+    like: Preprocessing | None
     notes: list[str] = field(default_factory=list)
 
-    def rows(self, owners: Owners | None) -> Rows:
-        sheet, vital = self.sheet, {}
-        label = sheet.require(self.choices.label, "label")
-        if client := self.choices.client and sheet.find(self.choices.client):
+    def rows(self, owners: ClientColumn | None) -> Rows:
+        sheet, required = self.sheet, {}
+        label = sheet.require(self.options.label, "label")
+        if client := self.options.client and sheet.find(self.options.client):
             owners = self._owners(client)
-            vital[client] = owners.codes < 0
+            required[client] = owners.codes < 0
         y, class_names = self._labels(label)
-        vital[label] = np.isnan(y)
+        required[label] = np.isnan(y)
         columns = dict(self._feature(name) for name in self._feature_columns(label, client))
         gaps = {feature.column: np.isnan(values) for feature, values in columns.items()}
         examples = Examples(self._inputs(columns), y)
-        return Rows(
-            sheet.where, examples, owners, gaps, vital, class_names, tuple(columns), self.notes
+        preprocessing = Preprocessing(
+            features=tuple(columns),
+            label=label,
+            categorical=tuple(name for name in sheet.columns if self._verbatim(name)),
+            class_names=class_names,
         )
+        notes = [*sheet.notes, *self.notes]
+        return Rows(sheet.where, examples, owners, gaps, required, preprocessing, notes)
 
-    def _owners(self, name: str) -> Owners:
+    def _owners(self, name: str) -> ClientColumn:
         found = self._categories(name)
         numbered = pa.types.is_integer(self.sheet.columns[name].type)
-        return Owners([int(id) if numbered else id for id in found.names], found.codes)
+        return ClientColumn([int(id) if numbered else id for id in found.names], found.codes)
 
     def _labels(self, name: str) -> tuple[Array, tuple[str, ...] | None]:
+        """Each row's label as a number, and the classes' names unless the numbers are their own."""
         known = self.like and self.like.class_names
-        if not known and (self.like or self._holds_numbers(name)):
+        if self.options.label_type == "quantity" or (self.like and not known):
+            return kinds.numbers(self.sheet, name).astype(np.float32), None
+        if not known and self._holds_numbers(name):
             y = kinds.numbers(self.sheet, name)
-            if self.like or set(np.unique(y[~np.isnan(y)])) != {-1, 1}:
-                if not self.like and (count := count_classes(y[~np.isnan(y)]) or 0) > _FEW_CLASSES:
-                    self.notes.append(f"{name} is taken for class numbers, 0 to {count - 1}.")
+            if not self._numbers_are_names(name, np.unique(y[~np.isnan(y)])):
                 return y.astype(np.float32), None
         found = self._categories(name)
         return self._codes(name, found, known or found.names, strict=True), known or found.names
 
+    def _numbers_are_names(self, name: str, values: Array) -> bool:
+        """Whether labels such as −1 and 1 are classes that have yet to be numbered from 0."""
+        classes = count_classes(values)
+        if self.options.label_type == "class":
+            return classes is None
+        if classes and classes > _FEW_CLASSES:
+            self.notes.append(
+                f"{name} is read as {classes:,} classes. If it is a quantity, pass "
+                f"{option('label_type', 'quantity')}."
+            )
+        return values.tolist() == [-1, 1]
+
     def _feature_columns(self, label: str, client: str | None) -> list[str]:
         sheet = self.sheet
-        if wanted := self.choices.features:
+        if wanted := self.options.features:
             names = [sheet.require(name, "features") for name in wanted]
             if label in names:
                 hint = "A model that is shown the answer learns nothing; leave it out."
@@ -93,7 +111,7 @@ class Encoder:
             kinds.check_categories(self.sheet, name)
         found = self._categories(name)
         feature = known or Feature(name, found.names)
-        strict = self.choices.missing == "error"
+        strict = self.options.missing == "error"
         return feature, self._codes(name, found, feature.categories or (), strict)
 
     def _inputs(self, columns: dict[Feature, Array]) -> Array:
@@ -133,7 +151,7 @@ class Encoder:
         return not self._verbatim(name) and kinds.holds_numbers(self.sheet.columns[name])
 
     def _verbatim(self, name: str) -> bool:
-        return name in map(self.sheet.find, self.choices.categorical)
+        return name in map(self.sheet.find, self.options.categorical)
 
     @cached_property
     def _known(self) -> dict[str | None, Feature]:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from refimpl.data.choices import name_key, option
+from refimpl.data.read_options import name_key, option
 from refimpl.data.tables.cells import each_distinct, matches
 from refimpl.data.tables.sheet import Column, Sheet
 from refimpl.errors import InputError, brief

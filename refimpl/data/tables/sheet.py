@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from refimpl.data.choices import name_key, option, some
+from refimpl.data.read_options import name_key, option, some
 from refimpl.errors import InputError
 from refimpl.weights import Array
 
@@ -23,6 +23,8 @@ class Sheet:
     rows: Array  # each row's number in its file, as a spreadsheet shows it
     files: Sequence[tuple[str, int]] = ()  # of a sheet made of several: each one's name and size
     point_is_decimal: bool = True  # unless the cells themselves say otherwise
+    has_header: bool = True  # if not, the columns are named "1", "2", ...
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,7 +46,14 @@ class Sheet:
     def require(self, name: str | None, role: str) -> str:
         if name is None or (found := self.find(name)) is None:
             expected = f"the name of the {role} column" if name is None else f"a column {name!r}"
-            hint = f"Choose among these with {option(role, 'NAME')}."
+            if not self.has_header:
+                hint = (
+                    f"Choose a column by position, from 1: {option(role, list(self.columns)[-1])}. "
+                    "If the first row is a header, pass --header (in Python, header=True)."
+                )
+                found = f"a file with no header and {len(self.columns):,} columns"
+                raise InputError(self.where, expected, found, hint)
+            hint = f"The first row is a header. Choose from it with {option(role, 'NAME')}."
             raise InputError(self.where, expected, f"the columns {some(self.columns, 40)}", hint)
         return found
 
@@ -91,7 +100,8 @@ def stack(where: str, sheets: Sequence[Sheet]) -> Sheet:
         for name in first.columns
     }
     rows = np.concatenate([sheet.rows for sheet in sheets])
-    return Sheet(where, columns, rows, [(sheet.where, len(sheet)) for sheet in sheets])
+    notes = tuple(dict.fromkeys(note for sheet in sheets for note in sheet.notes))
+    return Sheet(where, columns, rows, [(sheet.where, len(sheet)) for sheet in sheets], notes=notes)
 
 
 def _joined(parts: list[Column]) -> Column:

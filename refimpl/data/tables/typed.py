@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from refimpl.data.tables.sheet import Sheet, check_width, name_columns
+from refimpl.data.tables.sheet import Column, Sheet, check_width, name_columns
+from refimpl.errors import InputError
 from refimpl.files.reading import check_unpacked_size, reporting_damage
 
 
@@ -32,18 +33,45 @@ def read_parquet(path: Path) -> Sheet:
 def from_frame(where: str, frame: Any) -> Sheet:
     """From a DataFrame of pandas or Polars, or an Arrow table."""
     if not hasattr(frame, "iloc"):
-        return _sheet(where, pa.table(frame))
+        try:
+            return _sheet(where, pa.table(frame))
+        except (pa.ArrowException, TypeError) as error:
+            found = f"a {type(frame).__name__} that Arrow cannot read ({str(error)[:120]})"
+            hint = "Collect a lazy frame, and drop columns of Python objects."
+            raise InputError(where, "a DataFrame", found, hint) from error
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()  # a named index is data, such as the client
-    columns = [
-        pa.array(series.astype("string") if series.dtype == object else series, from_pandas=True)
-        for _, series in frame.items()
-    ]
+    columns = [_from_series(series) for _, series in frame.items()]
     return _sheet(where, pa.table(columns, names=[str(name) for name in frame.columns]))
 
 
+def _from_series(series: Any) -> Column:
+    """Arrow takes pandas's numbers as they are. Anything else, such as an interval, is text."""
+    values = series.dtype.categories.dtype if series.dtype == "category" else series.dtype
+    if values.kind not in "biuf":
+        series = series.astype("string")
+    elif hasattr(series, "sparse"):
+        series = series.sparse.to_dense()
+    return pa.array(series, from_pandas=True)
+
+
+def _plain(column: Column) -> Column:
+    """The column in a type that Arrow's functions take. Few take the views that Polars uses."""
+    if not pa.types.is_dictionary(column.type):
+        return column.cast(_plain_type(column.type))
+    kind = _plain_type(column.type.value_type)
+    chunks = [chunk.dictionary.cast(kind).take(chunk.indices) for chunk in column.chunks]
+    return pa.chunked_array(chunks, kind)
+
+
+def _plain_type(kind: Any) -> Any:
+    if pa.types.is_string_view(kind) or pa.types.is_large_string(kind):
+        return pa.string()
+    return pa.binary() if pa.types.is_binary_view(kind) else kind
+
+
 def _sheet(where: str, table: Any) -> Sheet:
-    columns = name_columns(where, table.column_names, table.columns)
+    columns = name_columns(where, table.column_names, [_plain(each) for each in table.columns])
     return Sheet(where, columns, np.arange(1, len(table) + 1))
 
 

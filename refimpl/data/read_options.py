@@ -9,10 +9,11 @@ from typing import Any
 from refimpl.errors import InputError, brief, check_choice
 
 MISSING = ("error", "fill", "drop")
+LABEL_TYPES = ("class", "quantity")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class ReadOptions:
     """The arguments of `load_clients` that its readers need."""
 
     client: str | None = None
@@ -20,11 +21,17 @@ class Choices:
     features: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    label_type: str | None = None
     missing: str = "error"
     decimal: str | None = None
+    header: bool | None = None
+    defaults: int = 2  # 1 prepares data as version 0.1 did, which its checkpoints need
 
     def __post_init__(self) -> None:
         check_choice("missing", self.missing, MISSING)
+        check_choice("label_type", self.label_type, (None, *LABEL_TYPES))
+        check_choice("header", self.header, (None, True, False))
+        check_choice("defaults", self.defaults, (1, 2))
         check_choice("decimal", self.decimal, (None, ".", ","))
         for role in ("client", "label"):
             if (name := getattr(self, role)) is not None:
@@ -34,8 +41,8 @@ class Choices:
             names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
             object.__setattr__(self, role, tuple(_name(role, name) for name in names))
 
-    def allow(self, where: str, *roles: str) -> "Choices":
-        """These choices, if they name no columns but `roles`. Others would have no effect."""
+    def allow(self, where: str, *roles: str) -> "ReadOptions":
+        """These options, if they name no columns but `roles`. Others would have no effect."""
         for role in ("client", "label", "features", "ignore", "categorical"):
             if role not in roles and (value := getattr(self, role)):
                 found = option(role, value if isinstance(value, str) else value[0])
@@ -59,7 +66,7 @@ def option(name: str, value: str) -> str:
     """One option, as both kinds of user type it."""
     python = [value] if name in ("features", "ignore", "categorical") else value
     shell = value if re.fullmatch(r"[\w.,-]+", value) else repr(value)
-    return f"--{name} {shell} (in Python, {name}={python!r})"
+    return f"--{name.replace('_', '-')} {shell} (in Python, {name}={python!r})"
 
 
 def some(names: Iterable[Any], most: int = 20) -> str:
