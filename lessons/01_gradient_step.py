@@ -13,7 +13,8 @@ import refimpl as ri
 from refimpl.teaching.exercises import exercise, expect
 
 digits = ri.load_digits()
-x, y = digits.x[:20].reshape(20, 64).astype(float), digits.y[:20]
+x = digits.x[:20].reshape(20, 64).astype(float)
+y = digits.y[:20]
 
 for row in np.hstack(digits.x[:5, :, :, 0]):
     print("".join(" .+#@"[round(4 * ink)] * 2 for ink in row))
@@ -29,7 +30,8 @@ print("labels:", y[:5])
 # With small random weights every class gets about 1/10, so the loss is near $\log 10 = 2.30$.
 
 # %%
-kernel, bias = np.random.default_rng(0).normal(0, 0.01, (64, 10)), np.zeros(10)
+kernel = np.random.default_rng(0).normal(0, 0.01, (64, 10))
+bias = np.zeros(10)
 
 
 def probabilities(kernel, bias):
@@ -74,7 +76,8 @@ print(f"formula: {dkernel[20, 3]:.8f}\nnudge:   {slope:.8f}")
 rate = 0.1
 stepped = kernel - rate * dkernel
 
-fall, forecast = loss(kernel, bias) - loss(stepped, bias), rate * np.sum(dkernel**2)
+fall = loss(kernel, bias) - loss(stepped, bias)
+forecast = rate * np.sum(dkernel**2)
 print(f"the loss fell by {fall:.4f}; the forecast was {forecast:.4f}")
 
 # %% [markdown]

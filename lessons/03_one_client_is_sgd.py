@@ -19,7 +19,9 @@ from refimpl.teaching.exercises import exercise, expect
 
 digits = ri.load_digits()
 batches = ri.Examples(digits.x.reshape(-1, 64).astype(float), digits.y)[:200].batches(20)
-start, rate, rounds = np.zeros((64, 10)), 0.1, 5
+start = np.zeros((64, 10))
+rate = 0.1
+rounds = 5
 
 
 def gradient(w, x, y):
@@ -79,7 +81,8 @@ print(f"two clients got {reach:.0%} as far")
 
 # %%
 def sgd_with_momentum():
-    w, m = start, 0
+    w = start
+    m = 0
     for _ in range(rounds):
         for x, y in batches:
             m = 0.9 * m + gradient(w, x, y)

@@ -50,7 +50,8 @@ for name, clients in splits.items():
 
 # %%
 def run(recipe, clients):
-    backend, history = ri.NumpyBackend(recipe), ri.History(recipe)
+    backend = ri.NumpyBackend(recipe)
+    history = ri.History(recipe)
     state = backend.initialize()
     for round in range(10):
         cohort = ri.sample_cohort(clients, round, epochs=5)

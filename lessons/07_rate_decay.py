@@ -21,7 +21,9 @@ model = ri.zoo.softmax((8, 8, 1))
 def run(rate, rounds=100):
     """Each round's rate, and the server's loss on all examples after it."""
     backend = ri.NumpyBackend(ri.FedAvg(model, ri.SGD(rate)))
-    state, rates, losses = backend.initialize(), [], []
+    state = backend.initialize()
+    rates = []
+    losses = []
     for round in range(rounds):
         result = backend.next(state, ri.sample_cohort(clients, round, size=4))
         state = result.state

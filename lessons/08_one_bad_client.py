@@ -16,7 +16,8 @@ import refimpl as ri
 from refimpl.teaching.exercises import exercise, expect_that
 
 digits = ri.load_digits()
-clients, test = ri.partition.iid(digits[:1500], 10), digits[1500:]
+clients = ri.partition.iid(digits[:1500], 10)
+test = digits[1500:]
 model = ri.zoo.softmax((8, 8, 1))
 
 

@@ -12,8 +12,10 @@ from refimpl.teaching.exercises import exercise, expect_that
 
 digits = ri.load_digits()
 flat = ri.Examples(digits.x.reshape(-1, 64).astype(float), digits.y)
-clients, test = ri.partition.uneven(flat[:400], 4), flat[1500:]
-start, rate = np.zeros((64, 10)), 0.1
+clients = ri.partition.uneven(flat[:400], 4)
+test = flat[1500:]
+start = np.zeros((64, 10))
+rate = 0.1
 
 
 def gradient(w, x, y):
@@ -44,7 +46,8 @@ recipe = ri.FedAvg(model, ri.SGD(rate))
 
 def record(one_round):
     """The trace of five rounds, and the last weights."""
-    w, trace = start, ri.Trace([start])
+    w = start
+    trace = ri.Trace([start])
     for round in range(5):
         cohort = list(ri.sample_cohort(clients, round).values())
         w = one_round(w.copy(), cohort, round)
@@ -109,7 +112,8 @@ def my_round(server_w, cohort, round):
         for x, y in batches:
             w -= 0.1 * 0.5 ** (round + 1) * gradient(w, x, y)
         n = len(batches)
-        total, weight = total + n * (server_w - w), weight + n
+        total = total + n * (server_w - w)
+        weight = weight + n
     return server_w - total / weight
 
 

@@ -166,6 +166,13 @@ def test_other_data_under_the_same_path_is_refused(change, changed):
     assert (Path("run.npz").read_bytes(), page("run.csv")) == before
 
 
+def test_a_checkpoint_that_does_not_name_its_data_is_refused():
+    train(f"{SMALL} {KEPT} --rounds 1")
+    saved = ri.load_checkpoint("run.npz")
+    ri.save_checkpoint("run.npz", saved.state, saved.recipe, {"batch_size": 100})
+    assert "data = 'digits'" in train(f"{SMALL} {KEPT} --resume", status=2).stderr
+
+
 def test_a_database_is_compared_by_content_too():
     rows = [("train", f"c{row % 2}", example([row / 20] * 784, row % 3)) for row in range(20)]
     write_database("one.sqlite", rows)

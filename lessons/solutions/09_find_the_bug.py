@@ -5,5 +5,6 @@ def my_round(server_w, cohort, round):
         for x, y in batches:
             w -= 0.1 * 0.5**round * gradient(w, x, y)  # noqa: F821  (`gradient` is the lesson's)
         n = sum(len(y) for x, y in batches)
-        total, weight = total + n * (server_w - w), weight + n
+        total = total + n * (server_w - w)
+        weight = weight + n
     return server_w - total / weight

@@ -72,7 +72,7 @@ def test_any_recipe_resumes_bit_for_bit(tmp_path_factory, data, dtype, seed):
     assert backend.next(saved.state, clients).state == backend.next(state, clients).state
     text = json.dumps(descriptions.to_json(recipe), allow_nan=False)
     is_whole = descriptions.from_json(json.loads(text)) == recipe
-    assert is_whole != bool(descriptions.unstored_functions(recipe))
+    assert is_whole != ("UnstoredFunction" in text)
 
 
 @pytest.mark.tff

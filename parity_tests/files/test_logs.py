@@ -104,6 +104,12 @@ def test_a_csv_log_that_a_spreadsheet_saved_still_resumes(tmp_path):
     assert read(path) == expected(5)
 
 
+def test_spaces_and_empty_rows_add_no_columns(tmp_path):
+    (path := tmp_path / "log.csv").write_text("round, loss\n0, 0.5\n,\n1, 0.25\n")
+    ri.open_log(path, resume_from=2).write(2, {"loss": 0.125})
+    assert path.read_text() == "round, loss\n0, 0.5\n1, 0.25\n2,0.125\n"
+
+
 def test_values_keep_their_digits_and_names_stay_text(tmp_path):
     values = {"=1+1": 1 / 3, "n": np.int64(7), "rejected": True, "rate": None, "loss": math.nan}
     for name in ("log.csv", "log.jsonl"):

@@ -90,7 +90,8 @@ def _given_paths(context: click.Context) -> Iterator[_Given]:
 
 def _clash(output: _Given, other: _Given) -> str | None:
     """How writing `output` would harm `other`, as words to put before `other`."""
-    target, path = real_path(output.path), real_path(other.path)
+    target = real_path(output.path)
+    path = real_path(other.path)
     if _same(target, path):
         return "the same one as"
     if isinstance(output.type, LogOutput) and belongs_to_log(output.path, path):

@@ -40,7 +40,8 @@ def write_archive(
 
 def read_archive(path: FilePath, kind: str, version: int) -> Archive:
     """An archive of that `kind`, whose format is `version` or an earlier one."""
-    expected, hint = f"a refimpl {kind}", f"Pass a file that refimpl saved as a {kind}."
+    expected = f"a refimpl {kind}"
+    hint = f"Pass a file that refimpl saved as a {kind}."
     with open_zip(path, hint) as archive:
         if HEADER not in archive.namelist():
             raise InputError(str(path), expected, "another zip archive", hint)

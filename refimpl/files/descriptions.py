@@ -89,19 +89,6 @@ def from_json(data: Any, where: str = "description", depth: int = 0) -> Any:
         raise InputError(where, f"the fields of {name}", brief(fields), hint) from error
 
 
-def unstored_functions(description: Any) -> list[str]:
-    """The names of the Python functions in a description, whether live or read from a file."""
-    return list(_function_names(to_json(description)))
-
-
-def _function_names(data: Any) -> Iterator[str]:
-    if isinstance(data, dict) and data["class"] == UnstoredFunction.__name__:
-        yield data["name"]
-    elif isinstance(data, dict | list):
-        for part in data.values() if isinstance(data, dict) else data:
-            yield from _function_names(part)
-
-
 def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, str, str]]:
     """(where, old, new) for each place in which two JSON values differ."""
     if isinstance(old, dict) and isinstance(new, dict) and old.get("class") == new.get("class"):

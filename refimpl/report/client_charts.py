@@ -1,12 +1,15 @@
-"""Charts of a round's clients: their paths, and the size and agreement of their updates."""
+"""Charts of the clients: their paths, their updates, and their labels."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from refimpl.report import charts
 from refimpl.report.charts import PALETTE, Chart, Spec
 from refimpl.report.round_detail import MAX_CLIENTS, ClientPath, Point, RoundDetail
 
+MAX_LABELLED = 40  # clients
+MAX_CLASSES = 100
 _MAX_NAMES = 12  # more would overlap; hovering still names every client
 _BREAK = (math.nan, math.nan)
 _PATHS = (
@@ -33,7 +36,8 @@ def client_charts(details: Sequence[RoundDetail]) -> Iterator[Chart]:
 
 
 def _paths(detail: RoundDetail) -> Spec:
-    clients, server = detail.clients, (detail.step, 0.0)
+    clients = detail.clients
+    server = (detail.step, 0.0)
     paths = [
         [(along, -off if index % 2 else off) for along, off in client.path]
         for index, client in enumerate(clients)
@@ -120,8 +124,11 @@ def _updates(detail: RoundDetail) -> Spec:
         yaxis2=charts.axis("agreement", domain=[0, 0.45], range=[lowest, 1.05]),
         showlegend=False,
     )
-    data = [bar | {"y": charts.rounded(sizes)}, bar | {"y": charts.rounded(agreements)}]
-    return {"data": [data[0], data[1] | {"yaxis": "y2"}], "layout": layout}
+    data = [
+        bar | {"y": charts.rounded(sizes)},
+        bar | {"y": charts.rounded(agreements), "yaxis": "y2"},
+    ]
+    return {"data": data, "layout": layout}
 
 
 def _colours(clients: Sequence[ClientPath]) -> list[str]:
@@ -133,3 +140,41 @@ def _hover(client: ClientPath) -> str:
     if not client.size:
         facts = "dropped: its delta was not finite" if client.dropped else "did not move"
     return f"client {charts.label(client.name)}<br>{facts}"
+
+
+def label_charts(labels: Mapping[str, Mapping[int, int]]) -> Iterator[Chart]:
+    """`labels` has each client's count of each class."""
+    totals = Counter[int]()
+    for counts in labels.values():
+        totals.update(counts)
+    if not totals:
+        return
+    classes = sorted(name for name, _ in totals.most_common(MAX_CLASSES))
+    shares = [
+        [counts.get(name, 0) / (sum(counts.values()) or 1) for name in classes]
+        for counts in labels.values()
+    ]
+    grid = {
+        "type": "heatmap",
+        "z": [charts.rounded(row, digits=3) for row in shares],
+        "text": [[f"client {charts.label(k)}, class {name}" for name in classes] for k in labels],
+        "hovertemplate": "%{text}: %{z:.0%}<extra></extra>",
+        "colorscale": [(0, "#f4f6f9"), (0.35, "#7ba9e8"), (1, "#143f86")],
+        "zmin": 0,
+        "zmax": max(0.5, *map(max, shares)),  # or even clients would look skewed
+        "colorbar": {"thickness": 10, "tickformat": ".0%", "outlinewidth": 0, "xpad": 4}
+        | {"lenmode": "pixels", "len": 150, "y": 1, "yanchor": "top"},
+        "xgap": 2 if len(classes) <= 20 else 0,
+        "ygap": 2,
+    }
+    xaxis = charts.named_axis("class", classes)
+    every = math.ceil(len(classes) / 16)
+    xaxis |= {key: xaxis[key][::every] for key in ("tickvals", "ticktext")}
+    yaxis = charts.named_axis("client", list(labels), 16, autorange="reversed")
+    layout = charts.layout(max(200, 70 + 18 * len(labels)), xaxis=xaxis, yaxis=yaxis)
+    caption = "Each row is one client's examples. The less alike the rows, the more clients drift."
+    if len(labels) == MAX_LABELLED:
+        caption += f" These are the first {MAX_LABELLED} clients seen."
+    if len(classes) < len(totals):
+        caption += f" These are the commonest {len(classes)} of {len(totals):,} classes."
+    yield Chart("labels", "Labels of each client", caption, [grid], layout, wide=True)

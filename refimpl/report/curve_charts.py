@@ -49,14 +49,17 @@ def curve_charts(curves: Curves) -> Iterator[Chart]:
                 hovermode="x unified",
                 showlegend=list(lines) != ["training"],
             )
-            caption += _EVALUATED if "evaluation" in lines else ""
-            caption += _USED if "used" in lines else ""
+            if "evaluation" in lines:
+                caption += _EVALUATED
+            if "used" in lines:
+                caption += _USED
             yield Chart(quantity, title, caption, data, layout)
 
 
 def _line(name: str, curve: Curve) -> Spec:
     """The other side of a comparison is dashed, so that two equal lines both show."""
-    colour, compared = _COLOURS.get(name, charts.BLUE), name in ("TFF", "recorded", "used")
+    colour = _COLOURS.get(name, charts.BLUE)
+    compared = name in ("TFF", "recorded", "used")
     marker = {"size": 10, "symbol": "circle-open"} if compared else {"size": 5}
     rounds = sorted(curve)
     return {

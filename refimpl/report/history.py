@@ -11,9 +11,8 @@ from refimpl.checking.findings import Cause, listing
 from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.errors import InputError, check_choice, check_count, check_kind
-from refimpl.report import label_chart
 from refimpl.report.charts import Chart
-from refimpl.report.client_charts import client_charts
+from refimpl.report.client_charts import MAX_LABELLED, client_charts, label_charts
 from refimpl.report.curve_charts import Curves, curve_charts, new_curves, plot
 from refimpl.report.gap_charts import gap_charts
 from refimpl.report.page import Page, recipe_facts
@@ -118,7 +117,7 @@ class History:
             kept = {number: each for number, each in record.details.items() if number in wanted}
             record.details = kept | {round: detail}
             for client, counts in labels.items():
-                if len(record.labels) < label_chart.MAX_CLIENTS:
+                if len(record.labels) < MAX_LABELLED:
                     record.labels.setdefault(str(client), dict(counts))
 
     def add_evaluation(self, state: State, evaluation: Evaluation) -> None:
@@ -189,7 +188,8 @@ class History:
         return {*range(first, first + length, stride), *failed, *last}
 
     def _incidents(self) -> Iterator[str]:
-        dropped, empty = self.record.dropped, self.record.empty
+        dropped = self.record.dropped
+        empty = self.record.empty
         if rounds := sorted(self.record.rejected):
             when = _named("round", rounds)
             yield f"The server had no finite update, and kept its weights, in {when}."
@@ -216,7 +216,7 @@ class History:
             "Gap between the backends": [*gap_charts(record.gaps)],
             "Training": [*curve_charts(record.curves)],
             "Inside a round": [*client_charts(details)],
-            "Data": [*label_chart.label_charts(record.labels)],
+            "Data": [*label_charts(record.labels)],
         }
 
 

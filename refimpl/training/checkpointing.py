@@ -128,11 +128,11 @@ class Checkpointer:
             record = msgspec.convert(saved.extras.get("history", {}), Record, str_keys=True)
 
         # An option that is newer than the checkpoint is not in it, and so cannot be compared.
-        settings = {name: self.settings.get(name) for name in saved.settings}
-        for name in settings.keys() & _PATHS:
-            if digests or _same_path(settings[name], saved.settings[name]):
-                settings[name] = saved.settings[name]
-        load_checkpoint(path, self.recipe, settings or self.settings)
+        settings = {name: self.settings.get(name) for name in [*saved.settings, *_PATHS]}
+        for name in _PATHS:
+            if digests or _same_path(settings[name], saved.settings.get(name)):
+                settings[name] = saved.settings.get(name)
+        load_checkpoint(path, self.recipe, settings)  # refuses another recipe or other settings
         for part, digest in digests.items():
             if self._digests.get(part) != digest:
                 raise InputError(

@@ -137,7 +137,8 @@ def _causes(recipe: Recipe, record: Record, batch: Batch, at_once: bool) -> Iter
             f"The inputs reach {np.abs(inputs).max():.4g}, and steps grow with their square: "
             "standardize them (--scale), unless the model does so itself."
         )
-    client, server = recipe.client_optimizer, recipe.server_optimizer
+    client = recipe.client_optimizer
+    server = recipe.server_optimizer
     if client is None:  # FedSGD's server takes the steps that clients otherwise do
         lower = _lower_rate(record, "server", _gradient_rate(server))
         yield f"The server's steps are too large: try {lower}."

@@ -68,12 +68,14 @@ def train(
         return result.state, row
 
     start = backend.initialize(weights)
-    rows, notes = [], []
+    rows: list[Row] = []
+    notes: list[str] = []
     recorded = False  # whether the history has every round so far
     try:
         with checkpointer.running(start) as state:
             if report and len(history.record.rounds) < state.round:  # as in checkpoints of 0.1.0
-                again, earlier = start, History(backend.recipe, rounds=plan.rounds)
+                again = start
+                earlier = History(backend.recipe, rounds=plan.rounds)
                 for _ in progress(0, state.round, "Earlier rounds, for the report"):
                     again, _row = run_round(again, earlier)
                 history.record = earlier.record
