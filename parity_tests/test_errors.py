@@ -57,7 +57,7 @@ def test_bad_batches(make_backend, client, parts):
         ([KERNEL], ["2 arrays", "dense/bias", "got 1"]),
         ([KERNEL, BIAS + math.inf], ["dense/bias", "3 NaN or Inf"]),
         ({"dense/kernel": KERNEL, "bias": BIAS}, ["names", "'bias'"]),
-        ("net.keras", ["a list of arrays", "net.keras"]),
+        ("net.keras", ["no such file", "net.keras"]),
     ],
 )
 def test_bad_weights(make_backend, weights, parts):

@@ -10,7 +10,7 @@ from refimpl.descriptions.layers import Embedding
 from refimpl.descriptions.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
 from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, brief
-from refimpl.weight_checks import as_numbers
+from refimpl.weight_reading.holders import as_numbers
 from refimpl.weights import Array
 
 _NESTING = (

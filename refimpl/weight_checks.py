@@ -1,4 +1,4 @@
-"""Checks on the weights, states and updates that users hand to either backend."""
+"""Checks on the states and updates that users hand to either backend."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,71 +13,25 @@ from refimpl.descriptions.model import Model, Parameter
 from refimpl.descriptions.optimizers import Optimizer, slot_names
 from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.errors import InputError, brief, check_count, check_kind, check_number
-from refimpl.weights import Array, Weights
+from refimpl.weight_reading.holders import unpack
+from refimpl.weight_reading.matching import Wanted, match_arrays
+from refimpl.weights import Weights
 
 
-def check_arrays(where: str, arrays: Any, parameters: Sequence[Parameter], dtype: str) -> Weights:
-    """`arrays` (a list or `Weights` in order, or a mapping by name) as `parameters` describe."""
+def check_arrays(where: str, holder: Any, parameters: Sequence[Parameter], dtype: str) -> Weights:
+    """The arrays in `holder`, which is in memory, in the order and names of `parameters`."""
     names = [parameter.name for parameter in parameters]
-    if isinstance(arrays, Mapping):
-        if set(arrays) != set(names):
-            hint = "Use those names, or pass a list in that order."
-            raise InputError(where, f"the names {names}", str(list(arrays)), hint)
-        arrays = [arrays[name] for name in names]
-    elif isinstance(arrays, Weights) and sorted(arrays.names) == sorted(names):
-        arrays = [arrays[name] for name in names]
-    hint = "Pass a list like Keras's get_weights(), or a Weights."
-    if not isinstance(arrays, Iterable) or isinstance(arrays, str):
-        raise InputError(where, "a list of arrays", brief(arrays), hint)
-    if len(arrays := list(arrays)) != len(names):
-        raise InputError(where, f"{len(names)} arrays ({', '.join(names)})", str(len(arrays)), hint)
-    return Weights(
-        (parameter.name, _check_array(where, array, parameter, dtype))
-        for array, parameter in zip(arrays, parameters, strict=True)
-    )
+    if isinstance(holder, Weights) and holder.names == names:  # as in every round
+        pairs = zip(holder, parameters, strict=True)
+        if all(_is_as_described(array, parameter, dtype) for array, parameter in pairs):
+            return holder
+    wanted = [Wanted(each.name, each.shape, each.role == "trainable") for each in parameters]
+    arrays = match_arrays(where, unpack(where, holder), wanted)
+    return Weights(zip(names, (array.astype(dtype, copy=False) for array in arrays), strict=True))
 
 
-def as_numbers(where: str, value: Any) -> Array:
-    hint = "Encode text and categories as numbers, and give every row the same length."
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise InputError(where, "an array of numbers", "rows of unequal length", hint) from None
-    if array.dtype.kind not in "fiub":
-        raise InputError(where, "an array of numbers", f"dtype {array.dtype}", hint)
-    return array
-
-
-def _check_array(where: str, value: Any, parameter: Parameter, dtype: str) -> Array:
-    where = f"{where}, {parameter.name}"
-    array = as_numbers(where, value)
-    if array.shape != parameter.shape:
-        hint = "Check the arrays' order and the model; refimpl.diff finds such faults."
-        if sorted(array.shape) == sorted(parameter.shape):
-            hint = "Kernels are ([height, width,] inputs, outputs); transpose it."
-        raise InputError(where, f"shape {parameter.shape}", str(array.shape), hint)
-    # Whole numbers that someone typed arrive as int32 or int64, and mean what they say.
-    if array.dtype.kind != "f" and array.dtype.itemsize < 4:
-        hint = (
-            "Quantized weights mean nothing without their scale. Convert them first: "
-            "scale * (array.astype('float32') - zero_point)."
-        )
-        raise InputError(where, "floating-point weights", f"dtype {array.dtype}", hint)
-    return array.astype(dtype, copy=False)
-
-
-def check_weights(model: Model, weights: Any) -> Weights:
-    weights = weights.weights if isinstance(weights, State) else weights
-    return check_arrays("weights", weights, model.parameters, model.dtype)
-
-
-def copy_start_weights(model: Model, weights: Any) -> Weights:
-    weights = check_weights(model, weights)
-    for name, array in weights.items():
-        if bad := np.count_nonzero(~np.isfinite(array)):
-            hint = "No round could succeed; start from earlier weights."
-            raise InputError(f"weights, {name}", "finite values", f"{bad} NaN or Inf", hint)
-    return weights.map(np.array)
+def _is_as_described(array: Any, parameter: Parameter, dtype: str) -> bool:
+    return type(array) is np.ndarray and array.shape == parameter.shape and array.dtype == dtype
 
 
 def check_state(recipe: Recipe, state: Any) -> State:
@@ -90,7 +44,8 @@ def check_state(recipe: Recipe, state: Any) -> State:
         name: _check_slots(f"state.{name}", getattr(state, name), optimizer, recipe.model)
         for name, optimizer in optimizers.items()
     }
-    return replace(state, weights=check_weights(recipe.model, state.weights), **checked)
+    weights = check_arrays("weights", state.weights, recipe.model.parameters, recipe.model.dtype)
+    return replace(state, weights=weights, **checked)
 
 
 def _check_keys(where: str, found: Iterable[str], expected: Iterable[str]) -> None:

@@ -1,7 +1,8 @@
 """A model's arrays, by position and by name."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,24 @@ from numpy.typing import NDArray
 from refimpl.display import Displayed
 
 Array = NDArray[Any]
+
+
+class HasWeights(Protocol):
+    """A `State`, or a Keras or TFF model."""
+
+    @property
+    def weights(self) -> Any: ...
+
+
+class HasState(Protocol):
+    """A `RoundResult` or a `Checkpoint`."""
+
+    @property
+    def state(self) -> Any: ...
+
+
+# What every entry point takes as weights. TFF's ModelWeights and states are named tuples.
+WeightsLike = Iterable[Any] | Mapping[str, Any] | HasWeights | HasState | str | os.PathLike[str]
 
 
 class Weights(Sequence[Array], Displayed):

@@ -9,7 +9,8 @@ import tensorflow as tf
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
 from refimpl.descriptions.aggregators import Mean, initial_estimates, unwrap
 from refimpl.descriptions.recipes import MimeLite, Recipe, check_recipe
-from refimpl.weight_checks import check_state, check_update, check_weights, copy_start_weights
+from refimpl.files.weights import check_weights, copy_start_weights
+from refimpl.weight_checks import check_state, check_update
 from tff_backend import metrics
 from tff_backend.aggregators import read_estimates, read_measurements, write_estimates
 from tff_backend.client_half import run_clients

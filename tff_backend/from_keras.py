@@ -14,7 +14,7 @@ from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, brief
 from refimpl.files.keras_chain import CONTAINERS, Entry, class_of, layers_of
 from refimpl.files.keras_config import model_from_config
-from refimpl.weight_checks import check_weights
+from refimpl.files.weights import check_weights
 from refimpl.weights import Weights
 from tff_backend.keras_modes import back_to_eager
 from tff_backend.to_keras import to_keras

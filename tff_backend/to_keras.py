@@ -1,15 +1,20 @@
 """Descriptions turned into live Keras objects, and weights put into them."""
 
+import contextlib
 import dataclasses
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from refimpl.descriptions.layers import BatchNormalization, Layer
-from refimpl.descriptions.model import Model, Parameter
+from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
-from refimpl.weight_checks import check_arrays, check_weights
+from refimpl.files.weights import check_weights, is_path, read_weights
+from refimpl.weight_reading.matching import Wanted, match_arrays
+from refimpl.weights import Array, WeightsLike
 from tff_backend.keras_modes import back_to_eager
 
 
@@ -37,7 +42,7 @@ def keras_layer(model: Model, layer: Layer, seed: int) -> Any:
     return keras_twin(tf.keras.layers, layer, **changes)
 
 
-def to_keras(model: Model, weights: Any = None, *, seed: int = 0) -> Any:
+def to_keras(model: Model, weights: WeightsLike | None = None, *, seed: int = 0) -> Any:
     """A new Keras model that holds `weights`, or the initial weights for `seed`."""
     inputs = tf.keras.Input(model.input_shape, dtype=model.input_dtype.name)
     keras_model = tf.keras.Sequential(
@@ -48,19 +53,31 @@ def to_keras(model: Model, weights: Any = None, *, seed: int = 0) -> Any:
     return keras_model
 
 
-def set_keras_weights(keras_model: Any, weights: Any) -> None:
+def set_keras_weights(keras_model: Any, weights: WeightsLike) -> None:
     """Puts `weights` into a live Keras model, and reads them back to prove that they arrived."""
     if not tf.executing_eagerly():
         hint = "TFF ignores weights set inside model_fn; use process.set_model_weights."
         raise InputError("set_keras_weights", "a call outside any graph", "one inside", hint)
     back_to_eager(keras_model)
-    wanted = [
-        Parameter(f"{index}: {variable.name}", tuple(variable.shape), "trainable", None, None)  # type: ignore[arg-type]
-        for index, variable in enumerate(keras_model.weights)
-    ]
-    arrays = check_arrays("weights", weights, wanted, "float64")
-    keras_model.set_weights(arrays.to_list())
-    for (name, sent), found in zip(arrays.items(), keras_model.get_weights(), strict=True):
-        if not np.array_equal(sent, found, equal_nan=True):
+    arrays = arrays_for(keras_model, keras_model.weights, weights)
+    keras_model.set_weights(arrays)
+    for variable, sent in zip(keras_model.weights, arrays, strict=True):
+        if not np.array_equal(sent, found := variable.numpy(), equal_nan=True):
             hint = f"The variable is {found.dtype}; cast the arrays to it, or change the model."
-            raise InputError(f"weights, {name}", "the same values back", "others", hint)
+            raise InputError(f"weights, {variable.name}", "the same values back", "others", hint)
+
+
+def arrays_for(model: Any, variables: Sequence[Any], weights: WeightsLike) -> list[Array]:
+    """One array for each of a live model's `variables`, which are in the order of its layers."""
+    config = None
+    if is_path(weights) and getattr(model, "inputs", None):
+        # A .weights.h5 file does not keep the order of layers. A subclass may have no config.
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+            config = json.loads(model.to_json())
+    trainable = set(map(id, model.trainable_variables))
+    wanted = [
+        Wanted(variable.name.removesuffix(":0"), tuple(variable.shape), id(variable) in trainable)
+        for variable in variables
+    ]
+    where = str(weights) if is_path(weights) else "weights"
+    return match_arrays(where, read_weights(where, weights, config), wanted)

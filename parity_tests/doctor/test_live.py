@@ -118,7 +118,7 @@ def test_starting_weights_are_examined_and_not_kept(live):
     sure.layers[-1].bias.assign(40 * np.eye(10)[0])
     assert live.tb.doctor(model, live.cohort(), sure).kinds == ["clipped-gradient", "no-gradient"]
     assert not model.get_weights()[-1].any()
-    with pytest.raises(ri.InputError, match="the shapes"):
+    with pytest.raises(ri.InputError, match=r"expected shape \(784, 10\)"):
         live.tb.doctor(model, weights=flat(live, live.layers.Dense(9)))
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -69,12 +70,12 @@ def test_equal_layers_with_no_order_are_refused(tmp_path):
     model = ri.Model([ri.Dense(3, use_bias=False), ri.Dense(3, use_bias=False)], (3,))
     arrays = dict(zip(["second/kernel", "first/kernel"], weights_of(model), strict=True))
     assert ri.load_weights(save(tmp_path / "w.npz", arrays), model) == weights_of(model)
-    with pytest.raises(ri.InputError, match="first and second, alike"):
+    with pytest.raises(ri.InputError, match="first/kernel and second/kernel, alike"):
         ri.load_weights(save(tmp_path / "w.safetensors", arrays), model)
 
 
 @pytest.mark.parametrize(
-    "layers", [("fc1", "fc2", "fc"), ("fc", "fc_1", "fc_2"), ("fc_1", "fc2", "fc3")]
+    "layers", [("fc1", "fc2", "fc"), ("fc_1", "fc_2", "fc"), ("in1", "hidden2", "out3")]
 )
 def test_numbers_order_equal_layers_only_if_all_are_numbered_alike(tmp_path, layers):
     model = ri.Model([ri.Dense(3, use_bias=False)] * 3, (3,))
@@ -84,6 +85,8 @@ def test_numbers_order_equal_layers_only_if_all_are_numbered_alike(tmp_path, lay
     path = save(tmp_path / "w.safetensors", state)
     with pytest.raises(ri.InputError, match="tell layers apart"):
         ri.load_weights(path, model, layout="pytorch")
+    with pytest.raises(ri.InputError, match="tell layers apart"):
+        ri.load_weights(dict(sorted(state.items())), model, layout="pytorch")
     named = ri.Model([ri.Dense(3, use_bias=False, name=layer) for layer in layers], (3,))
     assert same_arrays(ri.load_weights(path, named, layout="pytorch"), weights)
 
@@ -124,7 +127,7 @@ def test_weights_of_another_model_are_refused(tmp_path):
         ri.save_model(path := tmp_path / f"w{suffix}", saved, weights_of(saved))
         with pytest.raises(ri.InputError, match=r"expected 4 arrays .* got 2"):
             ri.load_weights(path, model(ri.Dense(2), ri.Dense(2)))
-        with pytest.raises(ri.InputError, match=r"dense/kernel of shape \(3, 4\).*\(3, 2\)"):
+        with pytest.raises(ri.InputError, match=r"dense/kernel: expected shape \(3, 4\).*\(3, 2\)"):
             ri.load_weights(path, model(ri.Dense(4)))
         table = ri.Model([ri.Embedding(3, 2)], (1,))
         ri.save_model(path, table, weights_of(table))
@@ -234,6 +237,18 @@ def test_bfloat16_is_widened_exactly(tmp_path):
     (tmp_path / "w.safetensors").write_bytes(content)
     assert ri.load_weights(tmp_path / "w.safetensors")["w"].tolist() == [1.5, -10.0]
 
+    with h5py.File(tmp_path / "w.weights.h5", "w") as file:  # as Keras 3 stores it
+        file["layers/dense/vars/0"] = np.frombuffer(content[-4:], "V2")
+        file["layers/dense/vars/0"].attrs["dtype"] = "bfloat16"
+    assert ri.load_weights(tmp_path / "w.weights.h5")[0].tolist() == [1.5, -10.0]
+
+
+def test_a_type_that_numpy_lacks_is_named(tmp_path):
+    header = b'{"w":{"dtype":"F8_E4M3","shape":[2],"data_offsets":[0,2]}}'
+    (tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(2))
+    with pytest.raises(ri.InputError, match="got F8_E4M3"):
+        ri.load_weights(tmp_path / "w.safetensors")
+
 
 @pytest.mark.parametrize(
     "encode",
@@ -257,8 +272,6 @@ def test_content_decides_the_format_and_not_the_suffix(tmp_path):
 
 
 def test_groups_named_on_windows_are_found(tmp_path):
-    import h5py
-
     ri.save_model(path := tmp_path / "w.weights.h5", SQUARE, weights_of(SQUARE))
     with h5py.File(path, "r+") as file:
         for name in list(file["layers"]):

@@ -14,7 +14,7 @@ from refimpl.engine.losses import loss_and_gradient
 from refimpl.engine.metrics import Tally
 from refimpl.engine.steps import layer_steps, pool_early
 from refimpl.errors import check_kind
-from refimpl.weight_checks import check_weights
+from refimpl.files.weights import check_weights
 from refimpl.weights import Array
 
 _VALUES_AT_ONCE = 2**20  # in one layer's output; this bounds memory for any number of rows

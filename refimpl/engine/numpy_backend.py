@@ -24,7 +24,8 @@ from refimpl.engine.server import run_server
 from refimpl.engine.steps import layer_steps, pool_early
 from refimpl.engine.threads import one_blas_thread, threads_worth_using
 from refimpl.errors import check_count
-from refimpl.weight_checks import check_state, check_update, copy_start_weights
+from refimpl.files.weights import copy_start_weights
+from refimpl.weight_checks import check_state, check_update
 
 Result = TypeVar("Result")
 

@@ -40,10 +40,13 @@ def read_datasets(path: FilePath, datasets: Mapping[str, Any]) -> dict[str, Arra
         if not _is_written(dataset):  # HDF5 would fill in zeros
             hint = "Saving was interrupted; save the model again."
             raise InputError(f"{path}, {name}", "values", "an array that was never written", hint)
-    return {
-        name: from_bfloat16(dataset[...]) if _is_bfloat16(dataset) else dataset[...]
-        for name, dataset in datasets.items()
-    }
+    return {name: _values(dataset) for name, dataset in datasets.items()}
+
+
+def _values(dataset: Any) -> Array:
+    if _is_bfloat16(dataset):
+        return dataset[...].view(require("ml_dtypes", "files").bfloat16).astype(np.float32)
+    return dataset[...]
 
 
 def _is_written(dataset: Any) -> bool:
@@ -55,8 +58,3 @@ def _is_written(dataset: Any) -> bool:
 
 def _is_bfloat16(dataset: Any) -> bool:
     return dataset.dtype == "V2" and dataset.attrs.get("dtype") == "bfloat16"
-
-
-def from_bfloat16(raw: Array) -> Array:
-    """A bfloat16, which NumPy lacks, is the upper half of a float32."""
-    return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)

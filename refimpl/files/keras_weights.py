@@ -10,7 +10,8 @@ from refimpl.errors import InputError
 from refimpl.files.hdf5 import read_datasets
 from refimpl.files.keras_chain import CONTAINERS, Entry, layers_of
 from refimpl.files.reading import FilePath
-from refimpl.files.stored import Stored, natural_key
+from refimpl.weight_reading.holders import WeightSet
+from refimpl.weight_reading.names import natural_key
 
 KERAS_2_LAYERS = "_layer_checkpoint_dependencies"  # what Keras 2.14 calls the group "layers"
 _TRAINING_STATE = re.compile(r"(^|/)_?(optimizer|(compiled?_)?(metrics|loss)|loss_tracker)/")
@@ -26,7 +27,7 @@ _WEIGHT_NAMES = {
 Layers = dict[str, dict[str, Any]]  # layer -> weight -> dataset
 
 
-def read_keras_weights(path: FilePath, nodes: dict[str, Any], config: Entry | None) -> Stored:
+def read_keras_weights(path: FilePath, nodes: dict[str, Any], config: Entry | None) -> WeightSet:
     """`config` supplies the order and the names where the layout itself does not keep them."""
     places = dict(layer_places(config)) if config else {}
     root = "model_weights" if "model_weights" in nodes else ""
@@ -39,7 +40,7 @@ def read_keras_weights(path: FilePath, nodes: dict[str, Any], config: Entry | No
         found = f"an HDF5 file with {[name for name in nodes if name and '/' not in name][:5]}"
         raise InputError(str(path), "Keras's weights", found, "Check that it is the right file.")
     arrays = read_datasets(path, datasets)
-    return Stored(arrays, "layers" if ordered else "none", numbers_give_order=False)
+    return WeightSet(arrays, "layers" if ordered else "none", numbers_give_order=False)
 
 
 def layer_places(model: Entry, prefix: str = "") -> Iterator[tuple[str, str]]:

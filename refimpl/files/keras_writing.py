@@ -14,7 +14,6 @@ from refimpl.extras import require
 from refimpl.files.descriptions import to_json
 from refimpl.files.keras_chain import Entry
 from refimpl.files.keras_weights import KERAS_2_LAYERS, layer_places
-from refimpl.files.stored import split_name
 from refimpl.weights import Array, Weights
 
 _KERAS_VERSION = "2.14.0"  # the dialect of the configuration, which Keras 3 also reads
@@ -49,7 +48,7 @@ def check_layer_names(model: Model) -> None:
 def _by_layer(model: Model, weights: Weights) -> dict[str, dict[str, Array]]:
     layers: dict[str, dict[str, Array]] = {str(layer.name): {} for layer in model.layers}
     for name, array in weights.items():
-        layers[split_name(name)[0]][name] = array
+        layers[name.rpartition("/")[0]][name] = array
     return layers
 
 

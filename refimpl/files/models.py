@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError, check_choice, check_kind
@@ -15,17 +13,12 @@ from refimpl.extras import require
 from refimpl.files import exports, keras_writing
 from refimpl.files.atomic import check_writable, replacing
 from refimpl.files.keras_config import model_from_config
-from refimpl.files.matching import match_arrays
-from refimpl.files.model_reading import read_stored
+from refimpl.files.model_formats import read_model_file
 from refimpl.files.npz import write_arrays
-from refimpl.files.pytorch_layout import from_pytorch, has_pytorch_names
 from refimpl.files.reading import FilePath, naming
 from refimpl.files.safetensors_format import write_safetensors
-from refimpl.files.stored import Stored, split_name
-from refimpl.weight_checks import check_weights
-from refimpl.weights import Weights
-
-LAYOUTS = ("keras", "pytorch")
+from refimpl.files.weights import LAYOUTS, check_weights, fit_to_model, is_path, read_weights
+from refimpl.weights import Weights, WeightsLike
 
 
 def load_model(
@@ -41,11 +34,11 @@ def load_model(
     `input_shape` is for a model that leaves a size open. `layout` is as in `load_weights`.
     A model that was saved with its preprocessing begins with its scaling, and takes raw values.
     """
-    stored = read_stored(path)
+    stored = read_model_file(path)
     architecture = stored.architecture
     if architecture is None and (record := exports.read_record(path)) and record.model:
         architecture = record.model
-        stored = read_stored(path, keras_writing.config_of(record.model))
+        stored = read_model_file(path, keras_writing.config_of(record.model))
     if architecture is None:
         hint = "Pass the architecture as the model, and this file as its weights."
         raise InputError(str(path), "a model's architecture", "weights alone", hint)
@@ -60,46 +53,28 @@ def load_model(
         model = exports.with_scaling_layers(model, scaling) if record.model else model
         architecture = keras_writing.config_of(model)
     if weights is not None:
-        return model, _fitted(weights, read_stored(weights, architecture), model, layout)
-    return model, _fitted(path, stored, model, layout) if stored.arrays else None
+        given = read_weights("weights", weights, architecture)
+        return model, fit_to_model(str(weights), given, model, layout)
+    return model, fit_to_model(str(path), stored, model, layout) if stored.arrays else None
 
 
-def load_weights(path: FilePath, model: Model | None = None, *, layout: str = "keras") -> Weights:
+def load_weights(
+    path: WeightsLike, model: Model | None = None, *, layout: str = "keras"
+) -> Weights:
     """A file's weights as `model` needs them, or without a model just as the file has them.
 
     `layout="pytorch"` converts a `state_dict`: names, kernels, and the order after a Flatten.
+    In place of a path, it takes any weights in memory.
     """
+    where = str(path) if is_path(path) else "weights"
     if model is not None:
         check_kind("load_weights(model)", model, (Model,), "tff_backend.from_keras makes one.")
-        return _fitted(path, read_stored(path, keras_writing.config_of(model)), model, layout)
+        given = read_weights(where, path, keras_writing.config_of(model))
+        return fit_to_model(where, given, model, layout)
     if check_choice("layout", layout, LAYOUTS) != "keras":
         hint = "Only a model says which arrays are kernels, and where an image is flattened."
-        raise InputError(str(path), "a model to convert the layout for", "none", hint)
-    return Weights(_with_arrays(path, read_stored(path)).arrays)
-
-
-def _with_arrays(path: FilePath, stored: Stored) -> Stored:
-    if not stored.arrays:
-        raise InputError(str(path), "weights", "none", "Pass the file that holds the weights.")
-    for name, array in stored.arrays.items():
-        if array.dtype.kind not in "fiub":
-            hint = "Check that it is a file of weights."
-            raise InputError(f"{path}, {name}", "numbers", f"dtype {array.dtype}", hint)
-    return stored
-
-
-def _fitted(path: FilePath, stored: Stored, model: Model, layout: str) -> Weights:
-    check_choice("layout", layout, LAYOUTS)
-    stored = _with_arrays(path, stored)
-    with naming(path):
-        if layout == "pytorch":
-            arrays = from_pytorch(stored, model)
-        elif has_pytorch_names(stored):  # a square kernel would fit, transposed
-            hint = "Pass layout='pytorch' (on the command line, --layout pytorch) to convert them."
-            raise InputError("its arrays", "Keras's names and layout", "PyTorch's names", hint)
-        else:
-            arrays = match_arrays(stored, {split_name(p.name): p.shape for p in model.parameters})
-    return check_weights(model, arrays).map(np.ascontiguousarray)
+        raise InputError(where, "a model to convert the layout for", "none", hint)
+    return Weights(read_weights(where, path).arrays)
 
 
 def _write_npz(path: Path, model: Model, weights: Weights, metadata: Mapping[str, str]) -> None:
@@ -142,9 +117,13 @@ def check_savable(path: FilePath, model: Model, *, with_weights: bool = True) ->
 
 
 def save_model(
-    path: FilePath, model: Model, weights: Any = None, *, preprocessing: Preprocessing | None = None
+    path: FilePath,
+    model: Model,
+    weights: WeightsLike | None = None,
+    *,
+    preprocessing: Preprocessing | None = None,
 ) -> None:
-    """Writes the format that the suffix names. `weights` may also be a list or a `State`.
+    """Writes the format that the suffix names.
 
     Given the `preprocessing` of the clients that it was trained on, the saved model does their
     scaling itself, and the file records their columns and class names.

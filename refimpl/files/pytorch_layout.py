@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from refimpl.descriptions import layers
-from refimpl.descriptions.model import Model
+from refimpl.descriptions.model import Model, Parameter
 from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
-from refimpl.files.matching import match_arrays
-from refimpl.files.stored import Stored, split_name
+from refimpl.files.reading import naming
+from refimpl.weight_reading.holders import WeightSet
+from refimpl.weight_reading.matching import Wanted, match_arrays
 from refimpl.weights import Array
 
 _NAMES = {
@@ -24,31 +25,33 @@ _KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
 _Windowed = layers.Conv2D | layers.MaxPooling2D | layers.AveragePooling2D
 
 
-def has_pytorch_names(stored: Stored) -> bool:
-    return any(split_name(name)[1] == "weight" for name in stored.arrays)
-
-
-def from_pytorch(stored: Stored, model: Model) -> list[Array]:
+def from_pytorch(where: str, weights: WeightSet, model: Model) -> list[Array]:
     """A `state_dict`, or the list of its values, as the model's arrays."""
-    _check_paddings(model)
+    with naming(where):
+        _check_paddings(model)
+        rows = _flattened_rows(model)
     # The only scalars are BatchNorm's num_batches_tracked, which Keras does not keep.
-    arrays = {name: array for name, array in stored.arrays.items() if array.ndim}
-    keys = [split_name(parameter.name) for parameter in model.parameters]
-    axes = [
-        _KERNEL_AXES[len(p.shape)] if weight == "kernel" else tuple(range(len(p.shape)))
-        for (_, weight), p in zip(keys, model.parameters, strict=True)
-    ]
-    wanted = {
-        (layer, _NAMES[weight]): tuple(parameter.shape[axis] for axis in order)
-        for (layer, weight), parameter, order in zip(keys, model.parameters, axes, strict=True)
-    }
-    matched = match_arrays(replace(stored, arrays=arrays), wanted)
-    rows, converted = _flattened_rows(model), []
-    for (layer, weight), array, order in zip(keys, matched, axes, strict=True):
-        array = array.transpose(np.argsort(order))
+    arrays = {name: array for name, array in weights.arrays.items() if array.ndim}
+    wanted = [_as_in_pytorch(parameter) for parameter in model.parameters]
+    matched = match_arrays(where, replace(weights, arrays=arrays), wanted)
+    converted = []
+    for parameter, array in zip(model.parameters, matched, strict=True):
+        layer, _, term = parameter.name.rpartition("/")
+        array = array.transpose(np.argsort(_axes(parameter)))
         # A Dense layer's bias belongs to its outputs, which are in the same order in both.
-        converted.append(array[rows[layer]] if layer in rows and weight != "bias" else array)
+        converted.append(array[rows[layer]] if layer in rows and term != "bias" else array)
     return converted
+
+
+def _axes(parameter: Parameter) -> tuple[int, ...]:
+    rank = len(parameter.shape)
+    return _KERNEL_AXES[rank] if parameter.name.endswith("/kernel") else tuple(range(rank))
+
+
+def _as_in_pytorch(parameter: Parameter) -> Wanted:
+    layer, _, term = parameter.name.rpartition("/")
+    shape = tuple(parameter.shape[axis] for axis in _axes(parameter))
+    return Wanted(f"{layer}.{_NAMES[term]}", shape, parameter.role == "trainable")
 
 
 def _check_paddings(model: Model) -> None:

@@ -11,44 +11,40 @@ from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.descriptions import from_json, to_json
-from refimpl.files.hdf5 import from_bfloat16
 from refimpl.files.reading import COPY_AGAIN, FilePath, parse_json
-from refimpl.files.stored import Stored, in_reading_order
+from refimpl.weight_reading.holders import WeightSet, as_numbers
+from refimpl.weight_reading.names import in_reading_order
 from refimpl.weights import Array, Weights
 
 _MODEL_KEY = "refimpl.model.v1"
-_DTYPES = {
-    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
-    **{f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)},
-    "BOOL": "?",
-    "BF16": "<u2",
-}
 
 
-def read_safetensors(path: FilePath) -> Stored:
+def read_safetensors(path: FilePath) -> WeightSet:
     safetensors = require("safetensors", "files")
+    require("ml_dtypes", "files")  # importing it teaches NumPy bfloat16
     try:
         with safetensors.safe_open(path, "numpy") as file:  # checks the header against the size
             metadata = file.metadata() or {}
-        # The library's own NumPy loader cannot read bfloat16.
-        tensors = dict(safetensors.deserialize(Path(path).read_bytes()))
+            arrays = {name: _array(path, file, name) for name in in_reading_order(file.keys())}
     except safetensors.SafetensorError as error:
         found = f"one that cannot be read ({error})"
         raise InputError(str(path), "a whole safetensors file", found, COPY_AGAIN) from error
-    names = in_reading_order(list(tensors))
-    arrays = {name: _array(f"{path}, {name}", tensors[name]) for name in names}
     if _MODEL_KEY in metadata:
         model = from_json(parse_json(str(path), metadata[_MODEL_KEY]), str(path))
         if isinstance(model, Model) and {p.name for p in model.parameters} == set(arrays):
-            return Stored({p.name: arrays[p.name] for p in model.parameters}, "layers", model)
-    return Stored(arrays, "none")
+            ordered = {parameter.name: arrays[parameter.name] for parameter in model.parameters}
+            return WeightSet(ordered, "layers", architecture=model)
+    return WeightSet(arrays, "none")
 
 
-def _array(where: str, tensor: dict[str, Any]) -> Array:
-    if (dtype := tensor["dtype"]) not in _DTYPES:
-        raise InputError(where, "one of " + ", ".join(_DTYPES), dtype, "Save it as float32.")
-    values = np.frombuffer(tensor["data"], _DTYPES[dtype])
-    return (from_bfloat16(values) if dtype == "BF16" else values).reshape(tensor["shape"])
+def _array(path: FilePath, file: Any, name: str) -> Array:
+    where = f"{path}, {name}"
+    try:
+        return as_numbers(where, file.get_tensor(name))
+    except (AttributeError, TypeError):  # NumPy lacks the type
+        found = file.get_slice(name).get_dtype()
+        expected = "integers, or floats of 16 bits or more"
+        raise InputError(where, expected, found, "Save it as float32.") from None
 
 
 def write_safetensors(

@@ -22,7 +22,9 @@ from tff_backend.inspection import forward_pass
 from tff_backend.inspection.forward_pass import ForwardPass, KerasLoss, restoring
 from tff_backend.inspection.keras_model import KerasModel, LiveModel
 from tff_backend.inspection.model_fn_checks import all_variables, build, check_variables
+from tff_backend.inspection.probing import in_keras_order
 from tff_backend.keras_modes import back_to_eager
+from tff_backend.to_keras import arrays_for
 
 _models = tff.learning.models
 
@@ -39,7 +41,7 @@ def doctor(
     """What will go wrong if TFF trains this `model_fn`, TFF model or Keras model on `clients`.
 
     Clients are as for `refimpl.doctor`, or batched `tf.data.Dataset`s. `weights` to start from
-    are a `ModelWeights` or a Keras model. `client_optimizer` is one of TFF's. `loss` is for a Keras
+    are in any form that `diff` takes. `client_optimizer` is one of TFF's. `loss` is for a Keras
     model that is not compiled. A live model is left with the weights that it had.
     """
     check_not_forked()
@@ -125,17 +127,8 @@ def _check_optimizer(optimizer: object) -> tff.learning.optimizers.Optimizer:
 
 
 def _start_from(weights: Any, model: Any) -> None:
-    hint = "Pass what you would give to set_model_weights; refimpl.diff names any misfit."
-    if isinstance(weights, tf.keras.Model):
-        weights = _models.ModelWeights.from_model(weights)
-    if not isinstance(weights, _models.ModelWeights):
-        raise InputError("weights", "ModelWeights or a Keras model", brief(weights), hint)
-    arrays = tf.nest.flatten(tuple(weights))
-    variables = [*model.trainable_variables, *model.non_trainable_variables]
-    wanted, found = ([tuple(each.shape) for each in side] for side in (variables, arrays))
-    if found != wanted:
-        raise InputError("weights", f"the shapes {wanted}", str(found), hint)
-    for variable, array in zip(variables, arrays, strict=True):
+    variables = in_keras_order(model)
+    for variable, array in zip(variables, arrays_for(model, variables, weights), strict=True):
         variable.assign(tf.cast(array, variable.dtype))
 
 

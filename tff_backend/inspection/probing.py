@@ -71,7 +71,7 @@ def _batch(spec: Any, x: Array, y: Array) -> Any:
     return tf.nest.pack_sequence_as(spec, tensors)
 
 
-def _in_keras_order(model: Any) -> Sequence[Any]:
+def in_keras_order(model: Any) -> Sequence[Any]:
     if isinstance(model, tf.keras.Model):
         return list(model.weights)
     variables = [*model.trainable_variables, *model.non_trainable_variables]
@@ -81,7 +81,7 @@ def _in_keras_order(model: Any) -> Sequence[Any]:
 
 @contextlib.contextmanager
 def _holding(model: Any, weights: Weights) -> Iterator[None]:
-    variables = _in_keras_order(model)
+    variables = in_keras_order(model)
     shapes, wanted = [tuple(v.shape) for v in variables], [array.shape for array in weights]
     if shapes != wanted:
         hint = "Probe the model that the recorded run trained."

@@ -13,7 +13,7 @@ from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
 from refimpl.batch_checks import clients_of
 from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.errors import InputError, brief, check_count, check_number
-from refimpl.weight_checks import as_numbers
+from refimpl.weight_reading.holders import as_numbers
 from refimpl.weights import Array, Weights
 
 _MAX_FIRST_ROUND = 10**7  # some schedules are worked out step by step

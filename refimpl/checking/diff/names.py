@@ -1,53 +1,16 @@
 """Which names mean the same array: `cnn/conv2d/kernel:0`, `cnn_conv2d_kernel`, `conv1.weight`."""
 
-import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from refimpl.checking.diff.entries import MAX_ARRAYS, Entry
+from refimpl.checking.diff.entries import Entry
+from refimpl.weight_reading.names import Words, parse, words_of
 
 Item = TypeVar("Item")
-Words = tuple[str, ...]
 Layers = dict[Words, dict[str, int]]  # layer -> role -> position
-
-_ROLES = {
-    **dict.fromkeys(["kernel", "weight", "weights", "w", "gamma", "scale"], "weight"),
-    **dict.fromkeys(["embeddings", "embedding"], "weight"),
-    **dict.fromkeys(["bias", "biases", "b", "beta", "offset"], "bias"),
-    **dict.fromkeys(["variance", "var"], "variance"),
-    "mean": "mean",
-}
-_NUMBERED = dict(zip("0123", ["weight", "bias", "mean", "variance"], strict=True))  # Keras 3
-_OPTIMIZERS = {"optimizer", "adam", "adamw", "sgd", "rmsprop", "adagrad", "yogi", "momentum"}
-
-
-def _words(name: str) -> Words:
-    return tuple(re.findall(r"[^\W\d_]+|\d+", re.sub(r":\d+$", "", name).lower()))
-
-
-@functools.lru_cache(2 * MAX_ARRAYS)
-def parse(name: str) -> tuple[Words, str | None]:
-    """The layer's words, and the array's role: weight, bias, mean, variance or none.
-
-    >>> parse("cnn/conv2d/kernel:0") == parse("cnn_conv2d_kernel")
-    True
-    >>> parse("bn1.running_var")
-    (('bn', '1'), 'variance')
-    """
-    words = _words(name)
-    if _OPTIMIZERS.intersection(words):
-        return words, None
-    if words[-2:-1] == ("vars",):
-        return words[:-2], _NUMBERED.get(words[-1])
-    for place in reversed(range(len(words))):
-        if role := _ROLES.get(words[place]):
-            rest = words[:place] + words[place + 1 :]
-            return tuple(word for word in rest if word not in ("moving", "running")), role
-    return words, None
 
 
 def stem(layer: Words) -> Words:
@@ -76,7 +39,10 @@ def pair_by_name(expected: Sequence[Entry], observed: Sequence[Entry]) -> dict[i
     """Positions in `observed` for those in `expected`, or None if the names say nothing."""
     ours, theirs = ([entry.label for entry in side] for side in (expected, observed))
     alike = pair_by_key(
-        range(len(ours)), range(len(theirs)), lambda i: _words(ours[i]), lambda j: _words(theirs[j])
+        range(len(ours)),
+        range(len(theirs)),
+        lambda i: words_of(ours[i]),
+        lambda j: words_of(theirs[j]),
     )
     if set(ours) == set(theirs):
         places = {name: place for place, name in enumerate(theirs)}
@@ -101,7 +67,7 @@ def _layers(entries: Sequence[Entry]) -> Layers:
     """Layers in the order given, except that those of one stem go by number: 2 before 10."""
     layers: Layers = defaultdict(dict)
     for index, entry in enumerate(entries):
-        layer, role = parse(entry.label)
+        layer, role, _ = parse(entry.label)
         if role:
             layers[layer].setdefault(role, index)
 

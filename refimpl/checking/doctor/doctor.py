@@ -12,7 +12,7 @@ from refimpl.descriptions.model import Model
 from refimpl.descriptions.recipes import FedAvg, FedProx, Recipe
 from refimpl.engine.initial_weights import initial_weights
 from refimpl.errors import check_kind
-from refimpl.weight_checks import check_weights
+from refimpl.files.weights import check_weights
 
 
 def doctor(

@@ -16,7 +16,7 @@ from refimpl.checking.doctor.training_checks import TrialTraining
 from refimpl.checking.findings import Cause
 from refimpl.data.examples import Examples
 from refimpl.errors import InputError, brief, check_count
-from refimpl.weight_checks import as_numbers
+from refimpl.weight_reading.holders import as_numbers
 
 Client = Examples | Iterable[Batch]
 Clients = Mapping[Any, Client] | Iterable[Client] | Examples

@@ -12,7 +12,7 @@ from refimpl.checking.judge import tolerances
 from refimpl.descriptions.aggregators import clips
 from refimpl.descriptions.optimizers import SGD, Adagrad, RMSprop
 from refimpl.descriptions.recipes import Recipe
-from refimpl.weight_checks import check_weights
+from refimpl.files.weights import check_weights
 from refimpl.weights import Array, Weights
 
 Sizes = Mapping[str, float]  # one number for each tensor

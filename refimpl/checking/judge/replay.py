@@ -13,7 +13,8 @@ from refimpl.checking.judge.rounding import settle
 from refimpl.checking.judge.variant import Variant
 from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.engine.threads import one_blas_thread
-from refimpl.weight_checks import check_state, check_weights
+from refimpl.files.weights import check_weights
+from refimpl.weight_checks import check_state
 
 Verdict = Literal["match", "mismatch", "inconclusive"]
 

@@ -21,7 +21,7 @@ from refimpl.files.reading import (
     read_member,
 )
 from refimpl.files.safetensors_format import read_safetensors
-from refimpl.files.stored import Stored
+from refimpl.weight_reading.holders import WeightSet, with_positions_read
 
 _FORMATS = "a .keras, .h5, .json, .npz or .safetensors file, or a checkpoint"
 _CONVERT = "Loading it could run code. If you trust it, convert it where it was made: "
@@ -30,8 +30,17 @@ _FROM_TORCH = _CONVERT + "safetensors.torch.save_file(torch.load(path), 'weights
 _FROM_FOLDER = "Save a SavedModel or a TensorFlow checkpoint as one file: model.save('net.h5')."
 
 
-def read_stored(path: FilePath, config: Entry | None = None) -> Stored:
+def read_model_file(path: FilePath, config: Entry | None = None) -> WeightSet:
     """`config` is the architecture to assume for a Keras file that has none of its own."""
+    weights = _read_by_content(path, config)
+    for name, array in weights.arrays.items():
+        if array.dtype.kind not in "fiub":
+            hint = "Check that it is a file of weights."
+            raise InputError(f"{path}, {name}", "numbers", f"dtype {array.dtype}", hint)
+    return with_positions_read(weights)
+
+
+def _read_by_content(path: FilePath, config: Entry | None) -> WeightSet:
     if Path(path).is_dir():
         raise InputError(str(path), _FORMATS, "a folder", _FROM_FOLDER)
     match found := looks_like(path):
@@ -42,18 +51,20 @@ def read_stored(path: FilePath, config: Entry | None = None) -> Stored:
         case "a safetensors file":
             return read_safetensors(path)
         case "a .npy array":
-            return Stored({Path(path).stem: read_npy(path)}, "saved")
+            return WeightSet({Path(path).stem: read_npy(path)}, "saved")
         case "a pickle":
             raise InputError(str(path), _FORMATS, found, _FROM_PICKLE)
     if found == "a JSON document" or (
         Path(path).suffix.lower() == ".json" and "empty" not in found
     ):
         check_json_size(str(path), Path(path).stat().st_size)
-        return Stored({}, "none", _config(path, parse_json(str(path), Path(path).read_bytes())))
+        return WeightSet(
+            {}, "none", architecture=_config(path, parse_json(str(path), Path(path).read_bytes()))
+        )
     raise InputError(str(path), _FORMATS, found, "Check that it is the right file, and whole.")
 
 
-def _read_hdf5(path: FilePath, config: Entry | None) -> Stored:
+def _read_hdf5(path: FilePath, config: Entry | None) -> WeightSet:
     with open_hdf5(path) as nodes:
         text = nodes[""].attrs.get("model_config")
         own = None
@@ -62,24 +73,24 @@ def _read_hdf5(path: FilePath, config: Entry | None) -> Stored:
         return replace(read_keras_weights(path, nodes, own or config), architecture=own)
 
 
-def _read_zip(path: FilePath) -> Stored:
+def _read_zip(path: FilePath) -> WeightSet:
     with open_zip(path, "Save it again.") as archive:
         members = archive.namelist()
         if "config.json" in members:
-            metadata = (
-                read_json_member(archive, "metadata.json") if "metadata.json" in members else {}
-            )
-            config = _config(
-                path, read_json_member(archive, "config.json"), metadata.get("keras_version")
-            )
+            version = None
+            if "metadata.json" in members:
+                version = read_json_member(archive, "metadata.json").get("keras_version")
+            config = _config(path, read_json_member(archive, "config.json"), version)
             with open_hdf5(path, read_member(archive, "model.weights.h5")) as nodes:
                 return replace(read_keras_weights(path, nodes, config), architecture=config)
     if any(name.endswith("data.pkl") for name in members):
         raise InputError(str(path), _FORMATS, "a PyTorch pickle", _FROM_TORCH)
     if HEADER in members:
         saved = load_checkpoint(path)
-        return Stored(dict(saved.state.weights.items()), "layers", saved.recipe.model)
-    return Stored(read_npz(path), "saved")
+        return WeightSet(
+            dict(saved.state.weights.items()), "layers", architecture=saved.recipe.model
+        )
+    return WeightSet(read_npz(path), "saved")
 
 
 def _config(path: FilePath, config: Any, version: str | None = None) -> Entry:

@@ -1,0 +1,75 @@
+"""Weights as users have them, in memory or in a file. Every entry point reads them here."""
+
+import os
+
+import numpy as np
+
+from refimpl.descriptions.model import Model
+from refimpl.errors import InputError, check_choice
+from refimpl.files.keras_chain import Entry
+from refimpl.files.keras_writing import config_of
+from refimpl.files.model_formats import read_model_file
+from refimpl.files.pytorch_layout import from_pytorch
+from refimpl.weight_checks import check_arrays
+from refimpl.weight_reading.holders import NON_TRAINABLE, TRAINABLE, WeightSet, unpack
+from refimpl.weights import Weights, WeightsLike
+
+LAYOUTS = ("keras", "pytorch")
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def read_weights(where: str, source: WeightsLike, config: Entry | None = None) -> WeightSet:
+    """`config` is the architecture to assume for a Keras file that has none of its own."""
+    if isinstance(source, str | os.PathLike):
+        where = str(source)
+        weights = read_model_file(source, config)
+    else:
+        weights = unpack(where, source)
+    if not weights.arrays:
+        hint = "An architecture holds none, and nor does a Keras model until it is built."
+        raise InputError(where, "at least one array", "none", hint)
+    return weights
+
+
+def check_weights(model: Model, weights: WeightsLike) -> Weights:
+    """`weights` in the model's order, names and dtype. They may share the caller's arrays."""
+    if is_path(weights):
+        where = str(weights)
+        return fit_to_model(where, read_weights(where, weights, config_of(model)), model, "keras")
+    return check_arrays("weights", weights, model.parameters, model.dtype)
+
+
+def copy_start_weights(model: Model, weights: WeightsLike) -> Weights:
+    checked = check_weights(model, weights)
+    for name, array in checked.items():
+        if bad := np.count_nonzero(~np.isfinite(array)):
+            hint = "No round could succeed; start from earlier weights."
+            raise InputError(f"weights, {name}", "finite values", f"{bad} NaN or Inf", hint)
+    return checked.map(np.array)
+
+
+def copy_weights(where: str, source: WeightsLike) -> Weights:
+    """A copy for a model that is not known yet, with names that keep what is known of the order."""
+    weights = read_weights(where, source)
+    labels = list(weights.arrays)
+    if weights.order == "trainable first":
+        count = sum(weights.trainable.values())
+        names = [f"{TRAINABLE}{index}" for index in range(count)]
+        names += [f"{NON_TRAINABLE}{index}" for index in range(len(labels) - count)]
+    elif weights.order == "layers":
+        names = [str(index) for index in range(len(labels))]
+    elif weights.order == "none" and weights.numbers_give_order:
+        names = labels = sorted(labels)  # a sorted mapping's order is never believed
+    else:
+        names = labels
+    copies = (np.array(weights.arrays[label], order="C") for label in labels)
+    return Weights(zip(names, copies, strict=True))
+
+
+def fit_to_model(where: str, weights: WeightSet, model: Model, layout: str) -> Weights:
+    is_pytorch = check_choice("layout", layout, LAYOUTS) == "pytorch"
+    arrays = from_pytorch(where, weights, model) if is_pytorch else weights
+    return check_arrays(where, arrays, model.parameters, model.dtype).map(np.ascontiguousarray)

@@ -1,0 +1,153 @@
+"""Any object that holds weights, unpacked into a flat set of arrays.
+
+Frameworks are recognized by their attributes, so none is imported.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from refimpl.descriptions.model import Model
+from refimpl.errors import InputError, brief
+from refimpl.weights import Array, Weights
+
+MAX_ARRAYS = 5000
+MAX_DEPTH = 32
+# How TFF's two lists are named where they must be one mapping, as in a trace.
+TRAINABLE, NON_TRAINABLE = "trainable/", "non_trainable/"
+
+_HINT = "Pass a list or mapping of arrays, a Keras model, TFF's ModelWeights, or a file's path."
+# Attributes that lead to the weights: of a round's result, of TFF's state, and of our own.
+_WRAPPERS = ("state", "global_model_weights", "weights")
+
+Order = Literal[
+    "layers",  # the model's own, as in a list or a Keras model
+    "trainable first",  # TFF's: each of its two lists is in the order of the layers
+    "saved",  # a mapping's, which is usually the model's
+    "none",  # the format keeps no order
+]
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """Arrays as their holder gives them, before they are matched to any model."""
+
+    arrays: dict[str, Array]
+    order: Order
+    named: bool = True  # if not, the keys are only labels for positions, such as "[3]"
+    trainable: Mapping[str, bool] = field(default_factory=dict)  # where the holder says
+    architecture: Model | dict[str, Any] | None = None  # a dict is Keras's configuration
+    numbers_give_order: bool = True  # Keras's count when layers were made, not when they run
+
+
+def as_numbers(where: str, value: Any) -> Array:
+    hint = "Encode text and categories as numbers, and give every row the same length."
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(where, "an array of numbers", "rows of unequal length", hint) from None
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        return array.astype(np.float32)  # exact, and NumPy can compute with it
+    if array.dtype.kind not in "fiub":
+        raise InputError(where, "an array of numbers", f"dtype {array.dtype}", hint)
+    return array
+
+
+def unpack(where: str, holder: Any) -> WeightSet:
+    """The arrays are shared with `holder` where they are NumPy's already."""
+    if isinstance(holder, WeightSet):
+        return holder
+    for attribute in _WRAPPERS:
+        inner = getattr(holder, attribute, None)
+        # A record of (weights, bias) is no wrapper.
+        if inner is not None and not _is_keras_model(holder) and not hasattr(inner, "shape"):
+            holder = inner
+    if _is_keras_model(holder):
+        variables = holder.weights if getattr(holder, "built", True) else []
+        trainable = set(map(id, holder.trainable_weights)) if variables else set()
+        flags = [id(variable) in trainable for variable in variables]
+        return _weight_set(where, _flatten(where, variables), "layers", flags)
+    for suffix in ("", "_variables"):  # TFF's ModelWeights, and its models
+        if hasattr(holder, f"non_trainable{suffix}"):
+            first = _flatten(where, getattr(holder, f"trainable{suffix}"))
+            second = _flatten(where, getattr(holder, f"non_trainable{suffix}"))
+            flags = [True] * len(first) + [False] * len(second)
+            return _weight_set(where, first + second, "trainable first", flags)
+    if not isinstance(holder, Iterable) or isinstance(holder, str | bytes):
+        raise InputError(where, "weights", brief(holder), _HINT)
+    if isinstance(holder, Mapping | Weights):
+        return with_positions_read(_weight_set(where, _flatten(where, holder), "saved"))
+    return _weight_set(where, _flatten(where, holder), "layers")
+
+
+def with_positions_read(weights: WeightSet) -> WeightSet:
+    """Some names are only positions: "3", numpy.savez's "arr_3", and a trace's "trainable/3"."""
+    pattern = re.compile(rf"(|arr_|{TRAINABLE}|{NON_TRAINABLE})(\d{{1,9}})")
+    places = {}
+    for name in weights.arrays:
+        if not (found := pattern.fullmatch(name)):
+            return weights
+        places[name] = found[1] == NON_TRAINABLE, int(found[2])
+    arrays = {name: weights.arrays[name] for name in sorted(places, key=places.__getitem__)}
+    if any(name.startswith((TRAINABLE, NON_TRAINABLE)) for name in arrays):
+        trainable = {name: name.startswith(TRAINABLE) for name in arrays}
+        return WeightSet(arrays, "trainable first", named=False, trainable=trainable)
+    return replace(weights, arrays=arrays, order="layers", named=False)
+
+
+def _is_keras_model(holder: Any) -> bool:
+    return hasattr(holder, "get_weights") and hasattr(holder, "trainable_weights")
+
+
+def _weight_set(
+    where: str, leaves: list[tuple[str, Any]], order: Order, trainable: Iterable[bool] = ()
+) -> WeightSet:
+    names = [name for name, _ in leaves]
+    named = all(names) and len(set(names)) == len(names)
+    labels = names if named else [f"[{index}]" for index in range(len(names))]
+    arrays = {
+        label: as_numbers(f"{where}, {label}", value)
+        for label, (_, value) in zip(labels, leaves, strict=True)
+    }
+    return WeightSet(arrays, order, named, dict(zip(labels, trainable, strict=False)))
+
+
+def _flatten(where: str, holder: Any) -> list[tuple[str, Any]]:
+    """Each array with its name, which is empty if it has none."""
+    # np.array(model.get_weights(), dtype=object) is a list, though it has a shape.
+    if hasattr(holder, "shape") and not _is_object_vector(holder):
+        return [("", holder)]
+    leaves: list[tuple[str, Any]] = []
+    for leaf in _walk(where, holder, "", 0):
+        if len(leaves) == MAX_ARRAYS:
+            raise InputError(where, f"at most {MAX_ARRAYS:,} arrays", "more", "Pass a part.")
+        leaves.append(leaf)
+    return leaves
+
+
+def _is_object_vector(holder: Any) -> bool:
+    return isinstance(holder, np.ndarray) and holder.dtype == object and holder.ndim == 1
+
+
+def _walk(where: str, holder: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if depth > MAX_DEPTH:
+        raise InputError(where, f"nesting of at most {MAX_DEPTH} levels", "more", _HINT)
+    keyed = isinstance(holder, Mapping | Weights)
+    for key, value in holder.items() if keyed else enumerate(holder):
+        name = f"{path}/{key}" if path else str(key)
+        if not keyed and not path:
+            name = ""
+        if _holds_arrays(value):
+            yield from _walk(where, value, name, depth + 1)
+        else:  # a variable in a list knows its own name: `path` in Keras 3
+            yield name or str(getattr(value, "path", None) or getattr(value, "name", "")), value
+
+
+def _holds_arrays(value: Any) -> bool:
+    """A list of lists of numbers is one array; a list of arrays, such as a layer's, is not."""
+    if isinstance(value, list | tuple):
+        return all(getattr(item, "shape", None) or isinstance(item, Mapping) for item in value)
+    return isinstance(value, Mapping | Weights)

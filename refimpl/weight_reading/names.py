@@ -1,0 +1,94 @@
+"""What an array's name says, in any convention: `conv2d/kernel:0`, `conv2d_w`, `fc1.weight`."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from natsort import natsort_keygen
+
+from refimpl.descriptions.layers import DEFAULT_NAMES
+
+Words = tuple[str, ...]
+
+ROLES = ("weight", "bias", "mean", "variance")  # in the order in which a layer lists its arrays
+_ROLE_OF_TERM = {
+    **dict.fromkeys(["kernel", "weight", "weights", "w", "gamma", "scale"], "weight"),
+    **dict.fromkeys(["embeddings", "embedding"], "weight"),
+    **dict.fromkeys(["bias", "biases", "b", "beta", "offset"], "bias"),
+    **dict.fromkeys(["variance", "var"], "variance"),
+    "mean": "mean",
+}
+_ROLE_OF_NUMBER = dict(zip("0123", ROLES, strict=True))  # Keras 3 stores "dense/vars/0"
+_OPTIMIZERS = {"optimizer", "adam", "adamw", "sgd", "rmsprop", "adagrad", "yogi", "momentum"}
+
+natural_key = natsort_keygen()  # sorts dense_2 before dense_10
+
+
+class ArrayName(NamedTuple):
+    layer: Words
+    role: str | None = None  # one of ROLES, or None for what is no layer's array
+    term: str | None = None  # the word that gave the role, such as "kernel"
+
+    @property
+    def is_statistic(self) -> bool:
+        return self.role in ("mean", "variance")
+
+
+def words_of(name: str) -> Words:
+    """Runs of letters and runs of digits, without TensorFlow's ":0"."""
+    return tuple(re.findall(r"[^\W\d_]+|\d+", re.sub(r":\d+$", "", name).lower()))
+
+
+@functools.lru_cache(maxsize=2**14)
+def parse(name: str) -> ArrayName:
+    """The layer that an array belongs to, and its role there.
+
+    >>> parse("cnn/conv2d/kernel:0") == parse("cnn_conv2d_kernel")
+    True
+    >>> parse("bn1.running_var")
+    ArrayName(layer=('bn', '1'), role='variance', term='var')
+    """
+    words = words_of(name)
+    if _OPTIMIZERS.intersection(words):
+        return ArrayName(words)
+    if words[-2:-1] == ("vars",):
+        return ArrayName(words[:-2], _ROLE_OF_NUMBER.get(words[-1]))
+    for place in reversed(range(len(words))):
+        if role := _ROLE_OF_TERM.get(words[place]):
+            others = words[:place] + words[place + 1 :]
+            layer = tuple(word for word in others if word not in ("moving", "running"))
+            return ArrayName(layer, role, words[place])
+    return ArrayName(words)
+
+
+_KERAS_LAYERS = [words_of(name) for name in DEFAULT_NAMES.values()]
+
+
+@functools.lru_cache(maxsize=2**14)
+def series(layer: Words) -> Words:
+    """The name with its numbers blanked out. Layers of one series are in the order of those.
+
+    Keras leaves the number off its first layer of a kind. Anyone else's "fc" may follow "fc2".
+
+    >>> series(("dense",)) == series(("dense", "1")), series(("fc",)) == series(("fc", "1"))
+    (True, False)
+    """
+    if any(layer[-len(default) :] == default for default in _KERAS_LAYERS):
+        layer = (*layer, "0")
+    return tuple("#" if word.isdecimal() else word for word in layer)
+
+
+def layer_key(layer: Words) -> Any:
+    """Sorts the layers of a series by number."""
+    return natural_key(" ".join(layer))
+
+
+def in_reading_order(names: Iterable[str]) -> list[str]:
+    """For a format that keeps no order: by layer and number, and a kernel before its bias."""
+
+    def key(name: str) -> tuple[Any, ...]:
+        layer, role, _ = parse(name)
+        return layer_key(layer), ROLES.index(role) if role else len(ROLES), name
+
+    return sorted(names, key=key)
