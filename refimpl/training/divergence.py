@@ -14,6 +14,7 @@ from refimpl.backend import Backend, Batch, Cohort, Metrics, State
 from refimpl.batch_checks import clients_of
 from refimpl.data.cohorts import sample_cohort
 from refimpl.data.federation import Federation
+from refimpl.descriptions.layers import Embedding, Rescaling
 from refimpl.descriptions.optimizers import SGD, Optimizer
 from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.inference import predict
@@ -132,10 +133,11 @@ def _units_died(recipe: Recipe, start: State, end: State, batch: Batch) -> bool:
 
 def _causes(recipe: Recipe, record: Record, batch: Batch, at_once: bool) -> Iterator[str]:
     inputs = batch[0].astype(np.float64)
-    if np.mean(inputs**2) > LARGE_MEAN_SQUARE:
+    takes_raw = any(isinstance(layer, Rescaling | Embedding) for layer in recipe.model.layers)
+    if not takes_raw and np.mean(inputs**2) > LARGE_MEAN_SQUARE:
         yield (
             f"The inputs reach {np.abs(inputs).max():.4g}, and steps grow with their square: "
-            "standardize them (--scale), unless the model does so itself."
+            "standardize them (--scale), unless the starting weights were trained on raw values."
         )
     client = recipe.client_optimizer
     server = recipe.server_optimizer

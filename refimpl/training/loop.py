@@ -8,6 +8,7 @@ import numpy as np
 
 from refimpl.backend import Backend, State
 from refimpl.data.federation import Federation
+from refimpl.files.atomic import check_writable
 from refimpl.report.history import History
 from refimpl.training.checkpointing import Checkpointer, CheckpointOptions, Interrupted
 from refimpl.training.divergence import explain_divergence
@@ -73,6 +74,8 @@ def train(
     recorded = False  # whether the history has every round so far
     try:
         with checkpointer.running(start) as state:
+            if report:
+                check_writable(report)  # only now, since a log may have made its folder
             if report and len(history.record.rounds) < state.round:  # as in checkpoints of 0.1.0
                 again = start
                 earlier = History(backend.recipe, rounds=plan.rounds)
