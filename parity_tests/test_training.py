@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 import refimpl as ri
 from parity_tests.data.samples import example, write_database
-from parity_tests.release import FOLDER, RUNS, write_data
+from parity_tests.released.resumed_runs import FOLDER, RUNS, write_data
 from refimpl.cli.main import main
 from refimpl.files.logs import Log
 

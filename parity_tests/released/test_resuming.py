@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import refimpl as ri
-from parity_tests.release import FOLDER, RUNS, write_data
+from parity_tests.released.resumed_runs import FOLDER, RUNS, write_data
 from refimpl.cli.main import main
 from refimpl.files.descriptions import to_json
 
