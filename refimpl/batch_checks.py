@@ -1,9 +1,15 @@
-"""Checks on the cohorts and batches that users hand to either backend."""
+"""The one reader of the cohorts and batches that users hand over, and their checks against a model.
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+A cohort is a list or mapping of clients. A client is any iterable of batches, such as a list or a
+batched `tf.data.Dataset`. A batch is a pair (x, y), or a mapping or named tuple with such fields.
+"""
+
+import re
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from refimpl.backend import Batch, Cohort
 from refimpl.descriptions.layers import Embedding
@@ -17,6 +23,14 @@ _NESTING = (
     "A cohort is a list of clients, and a client a list of batches: [[(x, y)], [(x, y)]]. "
     "refimpl.sample_cohort makes one."
 )
+_PICK = "Pick the two, as in dataset.map(lambda e: (e['features'], e['outcome']))."
+_ENDLESS = -1  # tf.data.INFINITE_CARDINALITY
+
+# In order of preference. TFF's own datasets say "pixels" or "image", and "label".
+_INPUT_NAMES = ("x", "pixels", "image")
+_LABEL_NAMES = ("y", "label", "labels", "target", "targets")
+# Further fields, such as an id, are ignored; but not Keras's sample_weight or FedJAX's __mask__.
+_CHANGES_THE_LOSS = re.compile("weight|mask")
 
 
 def clients_of(cohort: Cohort) -> Iterator[tuple[Hashable, Iterable[Batch]]]:
@@ -28,23 +42,105 @@ def clients_of(cohort: Cohort) -> Iterator[tuple[Hashable, Iterable[Batch]]]:
     return enumerate(cohort)
 
 
+def iterate_batches(where: str, client: Any) -> Iterator[Any]:
+    """A client's batches, each in the form that it was given."""
+    if is_dataset(client):
+        if client.cardinality() == _ENDLESS:
+            hint = "Give repeat() a count, or add take()."
+            raise InputError(where, "a dataset that ends", "an endless one", hint)
+        return client.as_numpy_iterator()
+    if not isinstance(client, Iterable):
+        raise InputError(where, "a list of batches", brief(client), _NESTING)
+    return iter(client)
+
+
+def read_batches(where: str, client: Any) -> Iterator[Batch]:
+    """A client's batches as pairs of arrays, one at a time. Their contents are not checked."""
+    for index, batch in enumerate(iterate_batches(where, client)):
+        # Every batch of training passes here, and nearly all are plain pairs of arrays already.
+        if type(batch) is tuple and len(batch) == 2:
+            x, y = batch
+            if type(x) is type(y) is np.ndarray:
+                yield x, y
+                continue
+        place = f"{where}, batch {index}"
+        x, y = split_batch(place, batch)
+        yield _as_array(f"{place}, x", x), _as_array(f"{place}, y", y)
+
+
+def is_dataset(value: object) -> bool:
+    """Whether it is a `tf.data.Dataset`, without importing TensorFlow."""
+    return hasattr(value, "as_numpy_iterator") and hasattr(value, "cardinality")
+
+
+def split_batch(where: str, batch: object) -> tuple[Any, Any]:
+    """A batch's x and y as they are, whether arrays, tensors or specs."""
+    fields = batch._asdict() if hasattr(batch, "_asdict") else batch
+    if isinstance(fields, Mapping) and (names := find_x_and_y(fields)):
+        for name in fields:
+            if name not in names and _CHANGES_THE_LOSS.search(str(name)):
+                hint = f"No loss here takes a mask or example weights. If it is neither: {_PICK}"
+                raise InputError(where, "examples that count alike", f"the field {name!r}", hint)
+        return fields[names[0]], fields[names[1]]
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], batch[1]
+    if isinstance(fields, Mapping):
+        raise InputError(where, "fields named x and y", f"the fields {brief(list(fields))}", _PICK)
+    raise InputError(where, "a pair (x, y)", brief(batch), _NESTING)
+
+
+def find_x_and_y(names: Collection[Any]) -> tuple[Any, Any] | None:
+    """The names of the input and the label among a batch's fields, if they are plain.
+
+    >>> find_x_and_y(["id", "label", "pixels"]), find_x_and_y(["target", "tokens"])
+    (('pixels', 'label'), ('tokens', 'target'))
+    """
+    y = next((name for name in _LABEL_NAMES if name in names), None)
+    if y is None:
+        return None
+    others = [name for name in names if name != y]
+    if len(others) == 1 and others[0] not in _LABEL_NAMES:
+        return others[0], y
+    return next(((x, y) for x in _INPUT_NAMES if x in others), None)
+
+
+def _as_array(where: str, value: ArrayLike) -> Array:
+    hint = "Give one array, with the same length in every row."
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(where, "an array", "rows of unequal length", hint) from None
+    if array.dtype == object and not array.ndim:  # a mapping or a sparse matrix, say
+        raise InputError(where, "an array", f"a {type(value).__name__}", hint)
+    return array
+
+
+def copy_batches(where: str, client: Any) -> list[Batch]:
+    """Copies of the batches that a client has trained on, checked as far as no model is needed."""
+    copies = []
+    for index, (x, y) in enumerate(read_batches(where, client)):
+        place = f"{where}, batch {index}"
+        x = as_numbers(f"{place}, x", x)
+        y = as_numbers(f"{place}, y", y)
+        if not x.ndim or x.shape[:1] != y.shape[:1]:
+            found = f"x of shape {x.shape} and y of shape {y.shape}"
+            raise InputError(place, "one label for each row", found, _NESTING)
+        copies.append((x.copy(order="C"), y.copy(order="C")))
+    if not copies and isinstance(client, Iterator):
+        hint = "Training has used it up. Make it a list first, and give that list to both."
+        raise InputError(where, "the batches that it trained on", "an empty iterator", hint)
+    return copies
+
+
 def check_batches(model: Model, loss: Loss, client: Hashable, batches: Any) -> Iterator[Batch]:
     """The batches in the model's dtype, with class labels as (n,) and others as (n, outputs)."""
-    if not isinstance(batches, Iterable):
-        raise InputError(f"client {client!r}", "a list of batches", brief(batches), _NESTING)
-    for index, batch in enumerate(batches):
-        where = f"client {client!r}, batch {index}"
-        if isinstance(batch, tuple | list) and len(batch) == 2:
-            x, y = batch
-        elif isinstance(batch, Mapping) and set(batch) == {"x", "y"}:
-            x, y = batch["x"], batch["y"]
-        else:
-            raise InputError(where, "a pair (x, y)", brief(batch), _NESTING)
-        x = check_inputs(f"{where}, x", x, model)
-        yield x, _check_labels(f"{where}, y", y, len(x), model, loss)
+    where = f"client {client!r}"
+    for index, (x, y) in enumerate(read_batches(where, batches)):
+        x = check_inputs(f"{where}, batch {index}, x", x, model)
+        yield x, _check_labels(f"{where}, batch {index}, y", y, len(x), model, loss)
 
 
-def check_inputs(where: str, value: Any, model: Model) -> Array:
+def check_inputs(where: str, value: ArrayLike, model: Model) -> Array:
     x = as_numbers(where, value)
     if x.shape[1:] != model.input_shape:
         sizes = ", ".join(map(str, model.input_shape))
@@ -55,7 +151,7 @@ def check_inputs(where: str, value: Any, model: Model) -> Array:
     return np.ascontiguousarray(x, model.input_dtype)
 
 
-def _check_labels(where: str, value: Any, rows: int, model: Model, loss: Loss) -> Array:
+def _check_labels(where: str, value: Array, rows: int, model: Model, loss: Loss) -> Array:
     y = as_numbers(where, value)
     (outputs,) = model.output_shape
     sparse = isinstance(loss, SparseCategoricalCrossentropy)

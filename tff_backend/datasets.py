@@ -1,46 +1,28 @@
-"""TFF's datasets and `ClientData` as NumPy arrays."""
+"""Converts between TFF's datasets, `ClientData` and batches, and pairs of NumPy arrays."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from refimpl.backend import Batch
+from refimpl.batch_checks import find_x_and_y, read_batches, split_batch
 from refimpl.data.examples import Examples
-from refimpl.errors import InputError
+from refimpl.errors import InputError, brief
 
-_FIELD_NAMES = [("x", "y"), ("pixels", "label"), ("image", "label")]
-
-
-def _pair(element: Any) -> tuple[Any, Any]:
-    element = element._asdict() if hasattr(element, "_asdict") else element
-    if isinstance(element, Mapping):
-        for x, y in _FIELD_NAMES:
-            if x in element and y in element:
-                return element[x], element[y]
-    elif isinstance(element, tuple | list) and len(element) == 2:
-        return element[0], element[1]
-    found = (
-        f"the fields {list(element)}" if isinstance(element, Mapping) else type(element).__name__
-    )
-    hint = "Pick the two with dataset.map(lambda e: (e['features'], e['target']))."
-    raise InputError("dataset", "elements (x, y), or fields named x and y", found, hint)
+_READ_BATCH_SIZE = 1024  # reading an unbatched dataset one example at a time is slow
 
 
-def to_batches(dataset: Any) -> list[Batch]:
+def to_batches(dataset: tf.data.Dataset | Iterable[Batch]) -> list[Batch]:
     """One pass over a batched `tf.data.Dataset`, or a list of batches: a client for any backend."""
-    if isinstance(dataset, tf.data.Dataset):
-        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-            hint = "Give repeat() a count, or add take()."
-            raise InputError("dataset", "a dataset that ends", "an endless one", hint)
-        dataset = dataset.as_numpy_iterator()
-    return [(np.asarray(x), np.asarray(y)) for x, y in map(_pair, dataset)]
+    return list(read_batches("dataset", dataset))
 
 
-def to_examples(dataset: Any, *, batched: bool | None = None) -> Examples:
+def to_examples(dataset: tf.data.Dataset, *, batched: bool | None = None) -> Examples:
     """All of a dataset's examples as two arrays. Its shapes usually tell if it is `batched`."""
-    specs = _pair(dataset.element_spec)
+    specs = split_batch("dataset", dataset.element_spec)
     if batched is None:
         x_rows, y_rows = (spec.shape.as_list()[:1] for spec in specs)
         batched = x_rows == y_rows == [None]
@@ -48,17 +30,20 @@ def to_examples(dataset: Any, *, batched: bool | None = None) -> Examples:
             found = f"x and y that both start with a size of {x_rows[0]}"
             hint = "Say which with batched=True or batched=False."
             raise InputError("dataset", "plainly batches or plainly examples", found, hint)
-    if batches := to_batches(dataset if batched else dataset.batch(1024)):
+    if batches := to_batches(dataset if batched else dataset.batch(_READ_BATCH_SIZE)):
         return Examples.pool(Examples(*batch) for batch in batches)
-    return Examples(
-        *(np.zeros((0, *s.shape[int(batched) :]), s.dtype.as_numpy_dtype) for s in specs)
-    )
+
+    def no_rows(spec: tf.TensorSpec) -> np.ndarray:
+        example_shape = spec.shape[1:] if batched else spec.shape
+        return np.zeros((0, *example_shape), spec.dtype.as_numpy_dtype)
+
+    return Examples(*map(no_rows, specs))
 
 
 def to_clients(
-    client_data: Any,
+    client_data: tff.simulation.datasets.ClientData,
     ids: Iterable[str] | None = None,
-    preprocess: Callable[[Any], Any] = lambda dataset: dataset,
+    preprocess: Callable[[tf.data.Dataset], tf.data.Dataset] = lambda dataset: dataset,
     *,
     batched: bool | None = None,
 ) -> dict[str, Examples]:
@@ -69,3 +54,25 @@ def to_clients(
         )
         for client in (client_data.client_ids if ids is None else ids)
     }
+
+
+def split_spec(spec: Any) -> tuple[tf.TensorSpec, tf.TensorSpec]:
+    """The parts of a model's `input_spec` for x and y. If their names do not tell, x is first."""
+    leaves = tf.nest.flatten(spec)
+    if len(leaves) != 2 or not all(isinstance(leaf, tf.TensorSpec) for leaf in leaves):
+        hint = "Only models with one input and one label can be inspected."
+        raise InputError("input_spec", "two TensorSpecs, x and y", brief(spec), hint)
+    return _split_declared(spec)
+
+
+@tf.autograph.experimental.do_not_convert  # it is plain Python, which AutoGraph would mistranslate
+def pack_batch(spec: Any, x: tf.Tensor, y: tf.Tensor) -> Any:
+    """x and y in the structure of a model's `input_spec`."""
+    x_position, _ = _split_declared(tf.nest.pack_sequence_as(spec, [0, 1]))
+    return tf.nest.pack_sequence_as(spec, [x, y] if x_position == 0 else [y, x])
+
+
+def _split_declared(structure: Any) -> tuple[Any, Any]:
+    if isinstance(structure, Mapping) and not find_x_and_y(structure):
+        structure = tuple(structure.values())
+    return split_batch("input_spec", structure)

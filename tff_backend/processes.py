@@ -143,7 +143,9 @@ def processes_for(recipe: Recipe, clients: Iterable[Feed] = ()) -> Processes:
         if name.endswith("_optimizer") and not isinstance(optimizer.learning_rate, PerBatch)
     }
     blanks["aggregator"] = _without_rule(recipe.aggregator)
-    careful = any(map(is_fragile, recipe.model.layers)) and any(feed.odd for feed in clients)
+    careful = any(map(is_fragile, recipe.model.layers)) and any(
+        feed.has_nan_or_empty_batch for feed in clients
+    )
     return _cached(replace(recipe, seed=0, **blanks), careful)
 
 

@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from refimpl.batch_checks import clients_of
+from refimpl.backend import Batch
+from refimpl.batch_checks import clients_of, copy_batches, find_x_and_y, iterate_batches
 from refimpl.checking.check.trace import Trace
 from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError, brief
-from tff_backend.datasets import to_batches
+from refimpl.weights import Array
 from tff_backend.feeding import to_dataset
 from tff_backend.runtime import safe_runtime
 
@@ -46,11 +47,15 @@ def record(
         for cohort in cohorts:
             if isinstance(cohort, tf.data.Dataset):
                 raise InputError("cohorts", "a list of cohorts", "a list of datasets", _NESTING)
-            clients = {client: _read_once(data, element) for client, data in clients_of(cohort)}
-            output = process.next(state, [_dataset(elements) for elements in clients.values()])
+            clients = {}
+            datasets = []
+            for client, data in clients_of(cohort):
+                clients[client], dataset = _read_once(f"client {client!r}", data, element)
+                datasets.append(dataset)
+            output = process.next(state, datasets)
             state, metrics = _split(process, output)
             trace.add(
-                {client: to_batches(elements) for client, elements in clients.items()},
+                clients,
                 weights_of(state),
                 client_deltas=deltas and deltas(output),
                 client_rate=rate(state) if rate else _stock_rate(state, metrics),
@@ -80,42 +85,37 @@ def _whole_state(state: Any) -> Any:
     raise InputError("the process's state", "only weights", f"a {type(state).__name__}", hint)
 
 
-def _read_once(data: Any, element: Any) -> list[Any]:
-    if isinstance(data, tf.data.Dataset):
-        if data.cardinality() == tf.data.INFINITE_CARDINALITY:
-            to_batches(data)  # refuses it
-        return list(data.as_numpy_iterator())
-    if not isinstance(data, Iterable) or isinstance(data, np.ndarray):
-        raise InputError("a client", "a dataset or a list of batches", brief(data), _NESTING)
-    return [
-        _as_element(batch, element) if type(batch) in (tuple, list) else batch for batch in data
+def _read_once(where: str, data: Any, element: Any) -> tuple[list[Batch], Any]:
+    """A client's batches for the trace, and the same ones as a dataset that the process takes."""
+    given = list(iterate_batches(where, data))
+    batches = copy_batches(where, given)
+    fields = tff.structure.to_elements(element) if isinstance(element, tff.StructType) else []
+    if len(fields) != 2 or not all(isinstance(kind, tff.TensorType) for _, kind in fields):
+        return batches, to_dataset(given)  # the process needs more than x and y
+
+    names, kinds = zip(*fields, strict=True)
+    x_at, y_at = (1, 0) if find_x_and_y(names) == names[::-1] else (0, 1)
+    batches = [
+        (_as_declared(f"{where}, x", x, kinds[x_at]), _as_declared(f"{where}, y", y, kinds[y_at]))
+        for x, y in batches
     ]
+    elements: list[Any] = [(batch[x_at], batch[y_at]) for batch in batches]
+    if all(names):
+        elements = [collections.OrderedDict(zip(names, each, strict=True)) for each in elements]
+    return batches, to_dataset(elements)
 
 
-def _as_element(batch: Any, element: Any) -> Any:
-    """A plain (x, y) under the names, dtypes and shapes that the process declares."""
-    fields = list(element) if isinstance(element, tff.StructType) else []
-    if not len(batch) == len(fields) == 2 or not all(isinstance(f, tff.TensorType) for f in fields):
-        return batch
-    names = [name for name, _ in tff.structure.to_elements(element)]
-    places = [1, 0] if names[0] in ("y", "label") else [0, 1]
-    arrays = [_fitted(np.asarray(batch[at]), f) for at, f in zip(places, fields, strict=True)]
-    return collections.OrderedDict(zip(names, arrays, strict=True)) if all(names) else (*arrays,)
-
-
-def _fitted(array: Any, declared: Any) -> Any:
+def _as_declared(where: str, array: Array, declared: Any) -> Array:
     sizes = declared.shape[1:]
     if None not in sizes and array.ndim and np.prod(array.shape[1:]) == np.prod(sizes):
         array = array.reshape(len(array), *sizes)
-    if not np.can_cast(array.dtype, declared.dtype, "same_kind"):
-        raise InputError("a batch", str(declared), f"dtype {array.dtype}", "Cast it first.")
-    return array.astype(declared.dtype)
-
-
-def _dataset(elements: list[Any]) -> Any:
-    """`to_dataset` reads a batch's size from its second part, whatever the first holds."""
-    labelled = [(each, y) for each, (_, y) in zip(elements, to_batches(elements), strict=True)]
-    return to_dataset(labelled).map(lambda element, _: element) if elements else []
+    if not tf.TensorShape(declared.shape).is_compatible_with(array.shape):
+        raise InputError(where, str(declared), f"shape {array.shape}", "Batch or reshape it.")
+    with np.errstate(invalid="ignore"):  # NaN as an integer, which is refused just below
+        cast = array.astype(declared.dtype)
+    if cast.dtype.kind != "f" and not np.array_equal(cast, array):
+        raise InputError(where, str(declared), "values that it cannot hold", "Convert them first.")
+    return cast
 
 
 def _split(process: Any, output: Any) -> tuple[Any, Any]:

@@ -17,9 +17,19 @@ DIGITS = ri.load_digits()[:60]
 CNN = ri.zoo.cnn((8, 8, 1))
 
 
+# The other causes that a planted fault truly brings with it.
+CONSEQUENCES = {
+    "zero-kernel": {"no-gradient"},
+    "clipped-gradient": {"no-gradient"},
+    "unscaled-pixels": {"clipped-gradient"},
+}
+
+
 def assert_named(kind, source, examples):
-    counts = tally(kind, source, examples)
-    assert counts["named"] + counts["named, with another"] == counts.total()
+    def names_it_and_nothing_false(report):
+        assert {kind} <= set(report.kinds) <= {kind, *CONSEQUENCES.get(kind, ())}
+
+    assert tally(kind, source, examples, names_it_and_nothing_false).total() == examples
 
 
 @pytest.mark.parametrize("kind", PLANTERS)
@@ -52,6 +62,15 @@ def test_any_recipe_gets_a_report_and_stuck_arrays_have_no_gradient(recipe, size
         gradient = small.gradient(recipe.model, weights, *batch, recipe.loss).delta
         plain = [p.name for p in recipe.model.parameters if p.name in stuck and not p.regularizer]
         assert not any(gradient[name].any() for name in plain)
+
+
+def test_exactly_the_arrays_before_a_dead_relu_and_the_kernel_after_it_have_no_gradient():
+    model = ri.Model([ri.Flatten(), ri.Dense(4, "relu"), ri.Dense(10, "softmax")], (8, 8, 1))
+    weights = ri.initial_weights(model)
+    weights["dense/bias"][:] = -100
+    (cause,) = ri.doctor(model, DIGITS, weights).causes
+    assert cause.kind == "no-gradient"
+    assert cause.where == ("dense/kernel", "dense/bias", "dense_1/kernel")
 
 
 @pytest.mark.parametrize("name", ["cnn", "mlp", "softmax"])
@@ -152,11 +171,27 @@ def test_nan_in_the_starting_weights_is_named():
     assert (cause.kind, cause.where) == ("non-finite", ("dense/bias",))
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("batch_normalization/moving_variance", -1e-6, "negative-variance"),
+        ("batch_normalization/moving_mean", np.nan, "non-finite"),
+        ("dense/kernel", np.inf, "non-finite"),
+    ],
+)
+def test_bad_values_are_named_in_arrays_that_do_not_train(name, value, kind):
+    model = one_layer(ri.Dense(4, trainable=False), ri.BatchNormalization(), ri.Dense(10))
+    weights = ri.initial_weights(model)
+    weights[name].flat[0] = value
+    (cause,) = ri.doctor(model, DIGITS, weights).faults
+    assert (cause.kind, cause.where) == (kind, (name,))
+
+
 def test_warnings_pass_and_faults_fail():
     warned = ri.doctor(CNN, {"<b>": DIGITS[:0], "full": DIGITS})
     assert (warned.verdict, warned.ok, warned.faults) == ("warnings", True, ())
     assert json.loads(json.dumps(warned.to_dict()))["causes"][0]["severity"] == "warning"
-    assert "<b>" not in warned._repr_html_()
+    assert "<b>" not in warned._repr_html_() and "&lt;b&gt;" in warned._repr_html_()
     with pytest.raises(AssertionError, match="No client has any examples"):
         ri.doctor(CNN, [[], []]).assert_ok()
 
@@ -167,7 +202,7 @@ def test_warnings_pass_and_faults_fail():
         ((lambda: None,), "tff_backend.doctor"),
         ((CNN, []), "at least one"),
         ((CNN, 3), "a list or mapping of clients"),
-        ((CNN, [3]), "examples or batches"),
+        ((CNN, [3]), "a list of batches"),
         ((CNN, [(DIGITS.x, DIGITS.y)]), r"a pair \(x, y\)"),
         ((CNN, DIGITS, [np.zeros(3)]), "6 arrays"),
     ],

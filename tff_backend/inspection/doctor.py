@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +16,6 @@ from refimpl.checking.findings import Cause
 from refimpl.data.cohorts import LazyClients
 from refimpl.descriptions.losses import SparseCategoricalCrossentropy
 from refimpl.errors import InputError, brief
-from tff_backend.datasets import to_batches
 from tff_backend.forking import check_not_forked
 from tff_backend.inspection import forward_pass
 from tff_backend.inspection.forward_pass import ForwardPass, KerasLoss, restoring
@@ -56,7 +55,9 @@ def doctor(
     declared = _forward_pass(model, loss, notes)
 
     batch_size = declared.x_spec.shape[0] if declared.x_spec.shape.rank else None
-    remaining = read_clients(_as_arrays(clients), batch_size)
+    if isinstance(clients, tff.simulation.datasets.ClientData):
+        clients = LazyClients(clients.client_ids, clients.create_tf_dataset_for_client)
+    remaining = read_clients(clients, batch_size)
     first_client = list(itertools.islice(remaining, 1))
     real_x = next((x for _, batches in first_client for x, _ in batches if len(x)), None)
 
@@ -144,18 +145,3 @@ def _without_retracing_advice() -> Iterator[None]:
         yield
     finally:
         tf.get_logger().removeFilter(wanted)
-
-
-def _as_arrays(clients: Any) -> Any:
-    def read(client: Any) -> Any:
-        return to_batches(client) if isinstance(client, tf.data.Dataset) else client
-
-    if isinstance(clients, tff.simulation.datasets.ClientData):
-        return LazyClients(
-            clients.client_ids, lambda key: read(clients.create_tf_dataset_for_client(key))
-        )
-    if isinstance(clients, Mapping):
-        return LazyClients(clients, lambda key: read(clients[key]))
-    if isinstance(clients, tf.data.Dataset):
-        return [read(clients)]
-    return list(map(read, clients)) if isinstance(clients, list | tuple) else clients

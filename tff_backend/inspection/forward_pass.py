@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from refimpl.descriptions.fields import Description
 from refimpl.descriptions.losses import Loss
 from refimpl.errors import InputError, brief
 from refimpl.weights import Array
+from tff_backend.datasets import pack_batch, split_spec
 from tff_backend.to_keras import keras_twin
 
 KerasLoss = Loss | str | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -54,28 +55,20 @@ class ForwardPassError(Exception):
 
 def from_tff_model(model: tff.learning.models.VariableModel) -> ForwardPass:
     spec = model.input_spec
-    leaves = tf.nest.flatten(spec)
-    if len(leaves) != 2 or not all(isinstance(leaf, tf.TensorSpec) for leaf in leaves):
-        hint = "doctor takes only models with one input and one label."
-        raise InputError("input_spec", "two TensorSpecs, x and y", brief(spec), hint)
-    # tf.nest sorts a mapping's keys, which puts "label" before "pixels".
-    step = -1 if isinstance(spec, Mapping) and min(spec).startswith("label") else 1
 
     def run(x: tf.Tensor, y: tf.Tensor, training: bool) -> tuple[tf.Tensor, tf.Tensor]:
-        output = model.forward_pass(tf.nest.pack_sequence_as(spec, [x, y][::step]), training)
+        output = model.forward_pass(pack_batch(spec, x, y), training)
         # Under reduction="none" there is a loss for each example, and TFF descends their sum.
         return tf.reduce_sum(output.loss), output.predictions
 
-    return ForwardPass(run, lambda x: model.predict_on_batch(x, False), *leaves[::step])
+    return ForwardPass(run, lambda x: model.predict_on_batch(x, False), *split_spec(spec))
 
 
 def from_keras_model(model: tf.keras.Model, loss: KerasLoss) -> ForwardPass:
     if len(getattr(model, "inputs", None) or ()) != 1 or len(model.outputs) != 1:
         hint = "Give it an input_shape, or pass a model_fn that calls from_keras_model."
         raise InputError("doctor(model)", "a Keras model of one known input", brief(model), hint)
-    if isinstance(loss, Description):
-        loss = keras_twin(tf.keras.losses, loss)
-    function = tf.keras.losses.get(loss)
+    function = keras_loss(loss)
 
     def run(x: tf.Tensor, y: tf.Tensor, training: bool) -> tuple[tf.Tensor, tf.Tensor]:
         # As in TFF, the loss must not find the logits that Keras attaches to a softmax's output.
@@ -88,6 +81,13 @@ def from_keras_model(model: tf.keras.Model, loss: KerasLoss) -> ForwardPass:
     if "sparse" in getattr(function, "__name__", type(function).__name__).lower():
         y_spec = tf.TensorSpec([x.shape[0], 1], tf.int32)
     return ForwardPass(run, model, tf.TensorSpec(x.shape, x.dtype), y_spec)
+
+
+def keras_loss(loss: KerasLoss | None) -> Any:
+    """Keras's loss for one of refimpl's, or for anything that `compile` takes."""
+    if isinstance(loss, Description):
+        return keras_twin(tf.keras.losses, loss)
+    return tf.keras.losses.get(loss)
 
 
 def find_working_pass(forward: ForwardPass, real_x: Array | None) -> WorkingPass:

@@ -10,12 +10,17 @@ import tensorflow_federated as tff
 
 from refimpl.errors import InputError, brief
 from refimpl.weights import Array, Weights
+from tff_backend.datasets import pack_batch, split_spec
+from tff_backend.inspection.forward_pass import KerasLoss, keras_loss, restoring
+from tff_backend.inspection.keras_model import LiveModel
 
-Seen = tuple[dict[str, Array], list[Array] | None]
+Measurements = tuple[dict[str, Array], list[Array] | None]  # layers' outputs, and gradients
 
 
-def probe(model: Any, loss: Any = None) -> Callable[[Weights, Array, Array, bool], Seen]:
-    """For `refimpl.check(..., probe=)`. The model's own weights are put back after each look.
+def probe(
+    model: LiveModel, loss: KerasLoss | None = None
+) -> Callable[[Weights, Array, Array, bool], Measurements]:
+    """For `refimpl.check(..., probe=)`. The model's own weights are put back after each call.
 
     `model` is a Keras model or a TFF `VariableModel`. Gradients are compared too if it has a loss:
     a TFF model does, and a Keras model if it is compiled or `loss` is given.
@@ -25,35 +30,41 @@ def probe(model: Any, loss: Any = None) -> Callable[[Weights, Array, Array, bool
         hint = "For a model_fn, pass model_fn()."
         raise InputError("probe", "a built Keras model or a TFF VariableModel", brief(model), hint)
     keras_model = _keras_inside(model) if is_tff else model
-    loss = None if is_tff else tf.keras.losses.get(loss or getattr(model, "loss", None))
+    loss_function = None if is_tff else keras_loss(loss or getattr(model, "loss", None))
 
-    def look(weights: Weights, x: Array, y: Array, training: bool) -> Seen:
+    def measure(weights: Weights, x: Array, y: Array, training: bool) -> Measurements:
         trainable = list(model.trainable_variables)
         with (
-            _holding(model, weights),
-            _listening(keras_model) as outputs,
+            _with_weights(model, weights),
+            _recording_outputs(keras_model) as outputs,
             tf.GradientTape() as tape,
         ):
             if is_tff:
-                result = model.forward_pass(_batch(model.input_spec, x, y), training=training)
-                output, value = result.predictions, result.loss
+                result = model.forward_pass(_as_specified(model.input_spec, x, y), training)
+                output = result.predictions
+                value = result.loss
             else:
                 # The copy drops the logits that Keras attaches, and that TFF never uses.
                 output = tf.identity(model(tf.constant(x), training=training))
-                value = loss and tf.reduce_mean(loss(y, output)) + sum(model.losses)
+                value = None
+                if loss_function is not None:
+                    value = tf.reduce_mean(loss_function(y, output)) + sum(model.losses)
             with tape.stop_recording():
                 gradients = None if value is None else _gradients(tape, value, trainable)
         return outputs or {"output": np.asarray(output)}, gradients
 
-    return look
+    return measure
 
 
-def _gradients(tape: Any, value: Any, variables: list[Any]) -> list[Array]:
+def _gradients(
+    tape: tf.GradientTape, value: tf.Tensor, variables: list[tf.Variable]
+) -> list[Array]:
     gradients = tape.gradient(value, variables, unconnected_gradients="zero")
     return [tf.convert_to_tensor(gradient).numpy() for gradient in gradients]
 
 
-def _keras_inside(model: Any, depth: int = 2) -> Any:
+def _keras_inside(model: LiveModel, depth: int = 2) -> tf.keras.Model | None:
+    """The Keras model among a TFF model's attributes. from_keras_model wraps it twice."""
     parts = list(getattr(model, "__dict__", {}).values())
     wrapped = [part for part in parts if isinstance(part, tff.learning.models.VariableModel)]
     found = [part for part in parts if isinstance(part, tf.keras.Model)]
@@ -61,17 +72,16 @@ def _keras_inside(model: Any, depth: int = 2) -> Any:
     return found[0] if found else None
 
 
-def _batch(spec: Any, x: Array, y: Array) -> Any:
-    arrays = {"x": x, "y": y} if isinstance(spec, dict) and set(spec) == {"x", "y"} else None
-    ordered = tf.nest.flatten(arrays) if arrays else [x, y]
+def _as_specified(spec: Any, x: Array, y: Array) -> Any:
+    """The batch in the structure, dtypes and shapes of a TFF model's `input_spec`."""
     tensors = [
         tf.reshape(tf.cast(array, part.dtype), [-1, *part.shape[1:]])
-        for array, part in zip(ordered, tf.nest.flatten(spec), strict=True)
+        for array, part in zip((x, y), split_spec(spec), strict=True)
     ]
-    return tf.nest.pack_sequence_as(spec, tensors)
+    return pack_batch(spec, *tensors)
 
 
-def in_keras_order(model: Any) -> Sequence[Any]:
+def in_keras_order(model: LiveModel) -> Sequence[tf.Variable]:
     if isinstance(model, tf.keras.Model):
         return list(model.weights)
     variables = [*model.trainable_variables, *model.non_trainable_variables]
@@ -80,49 +90,48 @@ def in_keras_order(model: Any) -> Sequence[Any]:
 
 
 @contextlib.contextmanager
-def _holding(model: Any, weights: Weights) -> Iterator[None]:
+def _with_weights(model: LiveModel, weights: Weights) -> Iterator[None]:
     variables = in_keras_order(model)
-    shapes, wanted = [tuple(v.shape) for v in variables], [array.shape for array in weights]
+    shapes = [tuple(variable.shape) for variable in variables]
+    wanted = [array.shape for array in weights]
     if shapes != wanted:
         hint = "Probe the model that the recorded run trained."
         raise InputError("probe", f"weights of shapes {wanted}", str(shapes), hint)
-    touched = [*variables, *getattr(model, "local_variables", ())]
-    saved = [variable.numpy() for variable in touched]
-    try:
+    with restoring([*variables, *getattr(model, "local_variables", ())]):
         for variable, array in zip(variables, weights, strict=True):
             variable.assign(tf.cast(array, variable.dtype))
         yield
-    finally:
-        for variable, array in zip(touched, saved, strict=True):
-            variable.assign(array)
 
 
 @contextlib.contextmanager
-def _listening(keras_model: Any) -> Iterator[dict[str, Array]]:
+def _recording_outputs(keras_model: tf.keras.Model | None) -> Iterator[dict[str, Array]]:
     """Each innermost layer's output, in the order of their calls. Subclassed models work too."""
     outputs: dict[str, Array] = {}
 
-    def listen(layer: Any, call: Any) -> Any:
-        def heard(*arguments: Any, **settings: Any) -> Any:
+    def with_recording(layer: Any, call: Any) -> Any:
+        def recorded_call(*arguments: Any, **settings: Any) -> Any:
             output = call(*arguments, **settings)
             if tf.is_tensor(output):
                 outputs[f"{len(outputs)}: {layer.name}"] = output.numpy()
             return output
 
-        return tf.autograph.experimental.do_not_convert(heard)
+        return tf.autograph.experimental.do_not_convert(recorded_call)
 
-    def undo(layer: Any, own: Any) -> None:
-        vars(layer).update(call=own) if own else vars(layer).pop("call")
+    def undo(layer: Any, own_call: Any) -> None:
+        if own_call:
+            vars(layer)["call"] = own_call
+        else:
+            del vars(layer)["call"]  # the class's method shows again
 
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
         tf.config.run_functions_eagerly(True)  # TFF's forward pass is a tf.function
         for layer in _innermost(keras_model):
             cleanup.callback(undo, layer, vars(layer).get("call"))
-            vars(layer)["call"] = listen(layer, layer.call)
+            vars(layer)["call"] = with_recording(layer, layer.call)
         yield outputs
 
 
-def _innermost(model: Any) -> Iterator[Any]:
+def _innermost(model: tf.keras.Model | None) -> Iterator[tf.keras.layers.Layer]:
     for layer in getattr(model, "layers", ()):
         yield from _innermost(layer) if hasattr(layer, "layers") else [layer]

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
-from refimpl.batch_checks import clients_of
+from refimpl.batch_checks import clients_of, copy_batches
 from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.errors import InputError, brief, check_count, check_number
 from refimpl.weight_reading.holders import as_numbers
@@ -71,7 +71,7 @@ class Trace:
         weights = copy_weights(f"{where}, weights", weights_after)
         weights = _like_initial(f"{where}, weights", weights, self.initial_weights)
         clients = {
-            client: self._held(list(_copy_batches(f"{where}, client {client!r}", batches)))
+            client: self._held(copy_batches(f"{where}, client {client!r}", batches))
             for client, batches in clients_of(cohort)
         }
         figures = dict(metrics or {}) | {"client_rate": client_rate, "server_rate": server_rate}
@@ -148,26 +148,6 @@ def _like_initial(where: str, weights: Weights, initial: Weights) -> Weights:
                 f"{where}, array {name}", f"shape {first.shape}", str(array.shape), hint
             )
     return weights
-
-
-def _copy_batches(where: str, batches: Any) -> Iterator[Batch]:
-    hint = "A cohort is a list of clients, and a client a list of batches: [[(x, y)], [(x, y)]]."
-    if not isinstance(batches, Iterable):
-        raise InputError(where, "a list of batches", brief(batches), hint)
-    index = -1
-    for index, batch in enumerate(batches):
-        if isinstance(batch, Mapping) and set(batch) == {"x", "y"}:
-            batch = batch["x"], batch["y"]
-        if not (isinstance(batch, tuple | list) and len(batch) == 2):
-            raise InputError(f"{where}, batch {index}", "a pair (x, y)", brief(batch), hint)
-        x, y = (_copy(f"{where}, batch {index}", part) for part in batch)
-        if not x.ndim or x.shape[:1] != y.shape[:1]:
-            found = f"x of shape {x.shape} and y of shape {y.shape}"
-            raise InputError(f"{where}, batch {index}", "one label for each row", found, hint)
-        yield x, y
-    if index < 0 and isinstance(batches, Iterator):
-        hint = "Training has used it up. Make it a list first, and give that list to both."
-        raise InputError(where, "the batches that it trained on", "an empty iterator", hint)
 
 
 def _copy_deltas(where: str, given: Any, clients: list[Hashable]) -> dict[Hashable, Weights]:

@@ -30,11 +30,11 @@ def check_client(
     model: ModelUnderTest, client: Hashable, batches: Sequence[Batch]
 ) -> tuple[list[Cause], bool]:
     """What is wrong with this client's examples, and whether it can train on them."""
+    if misfits := [cause for x, y in batches for cause in _check_batch(model, x, y)]:
+        return misfits, False
     filled = [(x, y) for x, y in batches if len(x)]
     if not filled:
         return [_EMPTY], False
-    if misfits := [cause for x, y in filled for cause in _check_batch(model, x, y)]:
-        return misfits, False
     causes = [
         *_check_scale(model, [x for x, _ in filled[: thresholds.BATCHES_FOR_SCALE]]),
         *_check_classes(model.loss, [y for _, y in filled]),

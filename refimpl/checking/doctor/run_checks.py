@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch
-from refimpl.batch_checks import clients_of
+from refimpl.batch_checks import clients_of, is_dataset, read_batches
 from refimpl.checking.doctor import data_checks, model_checks, thresholds
 from refimpl.checking.doctor.model_under_test import ModelUnderTest
 from refimpl.checking.doctor.report import Caution, DoctorReport
 from refimpl.checking.doctor.training_checks import TrialTraining
 from refimpl.checking.findings import Cause
 from refimpl.data.examples import Examples
-from refimpl.errors import InputError, brief, check_count
+from refimpl.errors import InputError, check_count
 from refimpl.weight_reading.holders import as_numbers
 
 Client = Examples | Iterable[Batch]
@@ -48,7 +48,7 @@ def run_checks(
             for cause in found:
                 by_kind[cause.kind].setdefault(client, cause)
         gradient_causes = list(training.check_gradients())
-    if sizes and not any(sizes):
+    if "empty-client" in by_kind and not any(sizes):
         by_kind["empty-client"] = dict.fromkeys(by_kind["empty-client"], data_checks.ALL_EMPTY)
 
     causes = [
@@ -85,16 +85,21 @@ def read_clients(clients: Clients | None, batch_size: int | None = None) -> Iter
     """Unbatched clients are batched. If the model fixes `batch_size`, a short batch is dropped."""
     if clients is None:
         return
-    hint = "Pass a mapping or list of clients, each an Examples or a list of (x, y) batches."
     is_empty = True
-    cohort: Any = [clients] if isinstance(clients, Examples) else clients
+    is_one_client = isinstance(clients, Examples) or is_dataset(clients)
+    cohort: Any = [clients] if is_one_client else clients
     for client, given in clients_of(cohort):
         is_empty = False
+        where = f"client {client!r}"
         batches = _batched(given, batch_size) if isinstance(given, Examples) else given
-        if not isinstance(batches, Iterable):
-            raise InputError(f"client {client!r}", "examples or batches", brief(given), hint)
-        where = f"client {client!r}, batch"
-        yield client, [_pair(f"{where} {i}", batch, hint) for i, batch in enumerate(batches)]
+        # The labels' type and all shapes are left to the checks, which report and do not raise.
+        yield (
+            client,
+            [
+                (np.atleast_1d(as_numbers(f"{where}, batch {index}, x", x)), y)
+                for index, (x, y) in enumerate(read_batches(where, batches))
+            ],
+        )
     if is_empty:
         raise InputError("clients", "at least one", "none", "Pass None to examine the model alone.")
 
@@ -103,11 +108,3 @@ def _batched(examples: Examples, batch_size: int | None) -> Iterable[Batch]:
     if batch_size is None:
         return examples.batches(thresholds.BATCH_SIZE)
     return examples.batches(batch_size)[: len(examples) // batch_size]
-
-
-def _pair(where: str, batch: Any, hint: str) -> Batch:
-    if isinstance(batch, Mapping) and {"x", "y"} <= set(batch):
-        batch = batch["x"], batch["y"]
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise InputError(where, "a pair (x, y)", brief(batch), hint)
-    return np.atleast_1d(as_numbers(f"{where}, x", batch[0])), np.asarray(batch[1])
