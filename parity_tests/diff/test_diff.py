@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import refimpl as ri
 from parity_tests.diff.planting import as_pytorch, plant
@@ -74,6 +75,16 @@ def test_a_second_keras_model_is_not_paired_by_its_shifted_numbers():
         return re.sub(r"dense(?:_(\d))?", lambda found: f"dense_{int(found[1] or 0) + 1}", name)
 
     assert ri.diff(NAMED, {shifted(name): a for name, a in NAMED.items()}).verdict == "same"
+
+
+@pytest.mark.parametrize("suffix", [None, ".safetensors"])
+def test_a_layer_without_a_number_may_come_last(tmp_path, suffix):
+    expected = {name: NAMED[name] for name in NAMED if name.startswith(("dense_1", "dense_2"))}
+    layers = {"dense_1": "fc1", "dense_2": "fc"}
+    observed = {layers[name[:7]] + name[7:]: array for name, array in expected.items()}
+    if suffix:
+        safetensors.numpy.save_file(observed, tmp_path / f"w{suffix}")
+    assert ri.diff(expected, tmp_path / f"w{suffix}" if suffix else observed).verdict == "same"
 
 
 def test_names_outrank_order_and_the_report_says_so():

@@ -13,23 +13,30 @@ from parity_tests.diff.survey import (
     verdicts_on_copies,
     verdicts_on_training,
 )
+from parity_tests.files.samples import same_arrays
 
 LAYOUTS = ["transposed", "reshaped", "flatten-order", "flipped-kernel"]
+LOSSLESS = [*LAYOUTS, "reordered", "extra-arrays"]
 EXAMPLES = settings().max_examples // 2
 forms = st.sampled_from(list(FORMS))
 
 
 def assert_named(kind, models):
-    def repair_is_right(report, arrays):
-        if report.repaired is not None:
-            assert ri.diff(list(arrays.values()), report.repaired.to_list()).ok
-        elif report.kinds == [kind]:
-            assert kind not in [*LAYOUTS, "reordered", "extra-arrays"]
+    def check(report, arrays):
+        # Weights cast to integers may be all zero, like new variables; then both are named.
+        allowed = {kind, "reinitialized"} if kind == "precision-loss" else {kind}
+        assert report.verdict == "different" and set(report.kinds) <= allowed
+        if kind in LOSSLESS:
+            assert same_arrays(report.repaired, list(arrays.values()))
+        elif kind == "scaled":
+            for repaired, original in zip(report.repaired, arrays.values(), strict=True):
+                np.testing.assert_allclose(repaired, original, rtol=1e-6)
+        else:
+            assert report.repaired is None
 
-    counts = tally(kind, models, EXAMPLES, repair_is_right)
-    assert not counts["passed"]
-    assert counts["named"] + counts["named, with another"] >= 0.95 * counts.total()
-    assert counts["named"] >= 0.8 * counts.total()
+    counts = tally(kind, models, EXAMPLES, check)
+    assert not counts["wrong cause"]
+    assert counts["no cause"] <= (1 if kind == "partial-load" else 0)  # 1 in 200 in the survey
 
 
 @pytest.mark.parametrize("kind", PLANTERS)
@@ -46,6 +53,11 @@ def trained(data_folder):
 @pytest.mark.parametrize("kind", PLANTERS)
 def test_each_fault_is_named_in_a_cnn_trained_on_real_writers(kind, trained):
     assert_named(kind, st.just(trained))
+
+
+def is_ambiguous(array):
+    """A square kernel that is transposed and reordered has more than one true description."""
+    return array.ndim == 2 and array.shape[0] == array.shape[1]
 
 
 @given(
@@ -74,10 +86,12 @@ def test_faults_that_come_together_are_each_named(model, first, second, third, f
         assume(pairs is not None)
         observed = dict(pairs)
     report = ri.diff(*FORMS[form](model, arrays, pairs))
-    # A square kernel that is transposed and reordered has more than one true description.
     assert report.verdict == "different"
     assert not any(tensor.unexplained for tensor in report.tensors)
-    assert set(kinds) - set(LAYOUTS) <= set(report.kinds) <= {*kinds, *LAYOUTS}
+    if any(map(is_ambiguous, arrays.values())):
+        assert set(kinds) - set(LAYOUTS) <= set(report.kinds) <= {*kinds, *LAYOUTS}
+    else:
+        assert set(report.kinds) == set(kinds)
 
 
 def test_a_copy_is_the_same_and_a_few_steps_are_rounding():

@@ -57,6 +57,7 @@ def test_a_file_cut_short_or_empty_is_refused(tmp_path, name):
 @pytest.mark.parametrize("name", ["net.keras", "net.npz", "run"])
 def test_a_changed_byte_in_an_archive_never_changes_the_weights(tmp_path, name):
     content = save(path := tmp_path / name)
+    assert ri.load_weights(path, MODEL) == weights_of(MODEL)
     for position in np.linspace(0, len(content) - 1, 150, dtype=int):
         damaged = bytearray(content)
         damaged[position] ^= 0x41
@@ -183,6 +184,7 @@ def test_an_unknown_class_or_option_is_never_passed_over(change, words):
 @given(st.data())
 def test_a_mangled_architecture_gives_a_model_or_an_input_error(data):
     config = config_of(EVERY_IMAGE_LAYER)
+    assert model_from_config(config) == EVERY_IMAGE_LAYER
     node = data.draw(st.sampled_from([config, config["config"], *config["config"]["layers"]]))
     if "config" in node and data.draw(st.integers(0, 3)):
         node = node["config"]

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.checking.diff.entries import Entry
-from refimpl.checking.diff.names import pair_by_name
+from refimpl.checking.diff.pairing import pair_by_name
 from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND, check_zero_kernels
 from refimpl.checking.findings import Cause, listing
 from refimpl.weights import Array

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from refimpl.checking.diff.diagnosis import Pair
 from refimpl.checking.diff.entries import Entry
-from refimpl.checking.diff.names import is_fixed
 from refimpl.checking.diff.pairing import Pairing
-from refimpl.checking.diff.pairs import Pair
 from refimpl.checking.findings import Cause, listing
 
 _SET_WEIGHTS = (
@@ -26,12 +25,12 @@ def name_causes(pairing: Pairing, pairs: dict[int, Pair]) -> tuple[Cause, ...]:
     causes = list(_unpaired(pairing))
     kinds = dict.fromkeys(kind for pair in pairs.values() for kind in pair.effects)
     for kind in sorted(kinds, key=lambda kind: kind != "non-finite"):
-        struck = [pair for pair in pairs.values() if kind in pair.effects]
+        affected = [pair for pair in pairs.values() if kind in pair.effects]
         if kind == "reordered":
-            evidence, fix = _reordered(pairing, struck)
+            evidence, fix = _reordered(pairing, affected)
         else:
-            evidence, fix = _WORDS.get(kind, _layout)(kind, struck)
-        causes.append(Cause(kind, evidence, fix, tuple(pair.expected.label for pair in struck)))
+            evidence, fix = _WORDS.get(kind, _layout)(kind, affected)
+        causes.append(Cause(kind, evidence, fix, tuple(pair.expected.label for pair in affected)))
     return tuple(causes)
 
 
@@ -41,7 +40,7 @@ def _distinct(texts: Iterable[str]) -> list[str]:
 
 def _layout(kind: str, pairs: list[Pair]) -> tuple[str, str]:
     moves = "; ".join(_distinct(pair.effects[kind] for pair in pairs)[:3])
-    undos = _distinct(f"array{pair.match.layout.undo}" for pair in pairs if pair.match)
+    undos = _distinct(f"array{pair.transform.layout.undo}" for pair in pairs if pair.transform)
     return f"The values are all there: {moves}.", f"{_LAYOUT_FIXES[kind]}: {listing(undos, 3)}"
 
 
@@ -112,9 +111,11 @@ def _reordered(pairing: Pairing, pairs: list[Pair]) -> tuple[str, str]:
     places = listing([f"{pair.expected.label} is at {pair.observed.label}" for pair in pairs], 4)
     order = sorted(pairing.partners, key=pairing.partners.__getitem__)
     entries = [pairing.expected[i] for i in order]
-    labels, fixed = [entry.label for entry in entries], list(map(is_fixed, entries))
-    pattern, fix = "", "Pair the arrays by name, or in the order of Keras's get_weights()."
-    if any(fixed) and fixed == sorted(fixed):
+    labels = [entry.label for entry in entries]
+    non_trainable = [entry.non_trainable for entry in entries]
+    pattern = ""
+    fix = "Pair the arrays by name, or in the order of Keras's get_weights()."
+    if any(non_trainable) and non_trainable == sorted(non_trainable):
         pattern = "Trainable arrays come first, as in TFF, where Keras goes layer by layer: "
         fix = "Do not join TFF's two lists; call model_weights.assign_weights_to(keras_model)."
     elif labels == sorted(labels) or order == sorted(order, key=str):
@@ -125,20 +126,29 @@ def _reordered(pairing: Pairing, pairs: list[Pair]) -> tuple[str, str]:
 
 
 def _unpaired(pairing: Pairing) -> Iterator[Cause]:
-    ours, theirs = pairing.free()
-    if missing := [pairing.expected[i] for i in ours]:
-        evidence = f"No observed array answers to {len(missing)} of the {len(pairing.expected)}."
-        fix = "Save and load every array; check that both sides build the same layers."
-        vectors = len(missing) % 2 == 0 and all(entry.array.ndim == 1 for entry in missing)
-        if all(map(is_fixed, missing)) or (vectors and not missing[0].named):
-            fix = "Lists of trainable weights lack two for each BatchNorm; send get_weights()."
-        yield Cause("missing-arrays", evidence, fix, tuple(entry.label for entry in missing))
-    if extra := [pairing.observed[j] for j in theirs]:
-        shapes = {entry.array.shape for entry in pairing.expected}
-        counters = sum(e.array.dtype.kind != "f" or not e.array.ndim for e in extra)
-        slots = sum(e.array.dtype.kind == "f" and e.array.shape in shapes for e in extra)
-        evidence = f"No expected array answers to {len(extra)} of the {len(pairing.observed)}."
-        evidence += f" Counters, such as of steps or batches: {counters}." if counters else ""
-        evidence += f" Shaped like weights, as an optimizer's slots are: {slots}." if slots else ""
-        fix = "Leave out whatever is not the model's own weights."
-        yield Cause("extra-arrays", evidence, fix, tuple(entry.label for entry in extra))
+    missing, extra = pairing.unpaired()
+    if missing:
+        yield _missing([pairing.expected[i] for i in missing], pairing)
+    if extra:
+        yield _extra([pairing.observed[j] for j in extra], pairing)
+
+
+def _missing(missing: list[Entry], pairing: Pairing) -> Cause:
+    evidence = f"{len(missing)} of the {len(pairing.expected)} expected arrays were not found."
+    fix = "Save and load every array; check that both sides build the same layers."
+    vector_pairs = len(missing) % 2 == 0 and all(entry.array.ndim == 1 for entry in missing)
+    if all(entry.non_trainable for entry in missing) or (vector_pairs and not missing[0].named):
+        fix = "Lists of trainable weights lack two for each BatchNorm; send get_weights()."
+    return Cause("missing-arrays", evidence, fix, tuple(entry.label for entry in missing))
+
+
+def _extra(extra: list[Entry], pairing: Pairing) -> Cause:
+    shapes = {entry.array.shape for entry in pairing.expected}
+    arrays = [entry.array for entry in extra]
+    evidence = f"{len(extra)} of the {len(pairing.observed)} observed arrays were not expected."
+    if counters := sum(array.dtype.kind != "f" or not array.ndim for array in arrays):
+        evidence += f" Counters, such as of steps or batches: {counters}."
+    if slots := sum(array.dtype.kind == "f" and array.shape in shapes for array in arrays):
+        evidence += f" Shaped like weights, as an optimizer's slots are: {slots}."
+    fix = "Leave out whatever is not the model's own weights."
+    return Cause("extra-arrays", evidence, fix, tuple(entry.label for entry in extra))

@@ -1,17 +1,17 @@
-"""Any holder of weights, read as a flat list of arrays. Frameworks are known by duck typing."""
+"""The two weight sets, as lists of arrays with the summaries that `diff` works from."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from refimpl.checking.diff.thresholds import SAMPLE_SIZE
 from refimpl.descriptions.model import Parameter
 from refimpl.errors import InputError
 from refimpl.files.weights import read_weights
-from refimpl.weight_reading.holders import MAX_ARRAYS
+from refimpl.weight_reading.holders import MAX_ARRAYS, Order
+from refimpl.weight_reading.names import ArrayName, parse
 from refimpl.weights import Array, WeightsLike
-
-_SAMPLE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,15 @@ class Entry:
     named: bool = False
     trainable: bool | None = None
     parameter: Parameter | None = None
+
+    @property
+    def name(self) -> ArrayName:
+        return parse(self.label)
+
+    @property
+    def non_trainable(self) -> bool:
+        """Whether the holder or the name says so. For a plain list, neither does."""
+        return self.trainable is False or self.name.is_statistic
 
     @cached_property
     def non_finite(self) -> int:
@@ -56,24 +65,24 @@ class Entry:
         return np.abs([sum(self.extremes), *means]) / (self.peak or 1.0)
 
     @cached_property
-    def probes(self) -> Array:
-        """Flat positions that stand for the array. The extremes speak for one that is sparse."""
-        if (size := self.array.size) <= _SAMPLE:
+    def sample_positions(self) -> Array:
+        """They include the extremes, so that a sparse array's sample is not all zeros."""
+        if (size := self.array.size) <= SAMPLE_SIZE:
             return np.arange(size)
-        drawn = np.random.default_rng(0).integers(size, size=_SAMPLE)
+        drawn = np.random.default_rng(0).integers(size, size=SAMPLE_SIZE)
         return np.append(drawn, [self.finite.argmin(), self.finite.argmax()])
 
     @cached_property
     def sample(self) -> Array:
-        return self.finite[self.probes].astype(np.float64)
+        return self.finite[self.sample_positions].astype(np.float64)
 
 
 @dataclass(frozen=True)
 class Side:
-    """One of the two weight sets. `order` is "given", "trainable first" (TFF's) or "none"."""
+    """The expected or the observed set."""
 
     entries: list[Entry]
-    order: str = "given"
+    order: Order = "layers"
 
     @property
     def named(self) -> bool:
@@ -88,4 +97,4 @@ def read_side(where: str, source: WeightsLike) -> Side:
         Entry(label, array, weights.named, weights.trainable.get(label))
         for label, array in weights.arrays.items()
     ]
-    return Side(entries, "given" if weights.order in ("layers", "saved") else weights.order)
+    return Side(entries, weights.order)

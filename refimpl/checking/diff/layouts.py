@@ -1,4 +1,4 @@
-"""The ways in which an array's values get moved about, each with the view that moves them back."""
+"""The ways in which converters rearrange an array, each with the view that undoes it."""
 
 import itertools
 import math
@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from refimpl.checking.diff.thresholds import MAX_AXES
 from refimpl.descriptions.shapes import Shape
 from refimpl.weights import Array
 
-_MAX_AXES = 5  # a 3-D convolution's kernel; with more, there are too many orders to try
 _USUAL: dict[tuple[int, ...], str] = {
     (1, 0): "rows and columns exchanged, as between Keras and PyTorch",
     (2, 3, 1, 0): "PyTorch's OIHW where Keras's HWIO is expected",
@@ -35,15 +35,17 @@ def layouts(observed: Array, shape: Shape) -> Iterator[Layout]:
     plain = list(_axis_orders(observed, shape))
     yield from plain
     for layout in plain:
-        yield from _flips(layout) if len(shape) == 4 else ()
-        yield from _flatten_orders(layout) if len(shape) == 2 else ()
+        if len(shape) == 4:
+            yield from _flips(layout)
+        elif len(shape) == 2:
+            yield from _flatten_orders(layout)
 
 
 def _axis_orders(observed: Array, shape: Shape) -> Iterator[Layout]:
     start = Layout(observed)
     if observed.shape == shape:
         yield start
-    orders = list(itertools.permutations(range(len(shape))))[1:] if len(shape) <= _MAX_AXES else []
+    orders = list(itertools.permutations(range(len(shape))))[1:] if len(shape) <= MAX_AXES else []
     orders.sort(key=lambda axes: axes not in _USUAL)
     for axes in orders:
         if observed.ndim == len(shape) and (view := observed.transpose(axes)).shape == shape:

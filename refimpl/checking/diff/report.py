@@ -29,7 +29,7 @@ class TensorDiff:
 
 @dataclass(frozen=True, repr=False)
 class DiffReport(Report):
-    """The verdict is "same" (equal values), "rounding" (a few float32 steps) or "different"."""
+    """The verdict is "same" (equal values), "rounding" (a few float32 ulps) or "different"."""
 
     verdict: str
     causes: tuple[Cause, ...]
@@ -54,14 +54,14 @@ class DiffReport(Report):
         }
 
     def headline(self) -> str:
-        count = len(self.tensors)
+        arrays = "1 array" if len(self.tensors) == 1 else f"{len(self.tensors)} arrays"
         if self.verdict == "same":
-            return f"every value is equal, in {count} array{'s' * (count != 1)}."
+            return f"every value is equal, in {arrays}."
         if self.verdict == "rounding":
             gap = max(tensor.gap or 0.0 for tensor in self.tensors)
-            return f"the largest gap, {gap:.1e}, is within a few float32 steps."
+            return f"the largest gap, {gap:.1e}, is within a few float32 ulps."
         differing = sum(tensor.verdict not in self.passing for tensor in self.tensors)
-        text = f"{differing} of {count} array{'s' * (count != 1)}."
+        text = f"{differing} of {arrays}."
         if unexplained := sum(bool(tensor.unexplained) for tensor in self.tensors):
             return f"{text} No known cause reproduces {unexplained} of them."
         return f"{text} All of it can be undone." if self._repair else text
@@ -78,8 +78,8 @@ class DiffReport(Report):
 
         rows = list(self.tensors)
         if len(rows) > _ROWS_SHOWN:
-            dull = ["same"] if self.ok else self.passing
-            rows = [row for row in rows if row.verdict not in dull][:_ROWS_SHOWN]
+            left_out = ["same"] if self.ok else self.passing
+            rows = [row for row in rows if row.verdict not in left_out][:_ROWS_SHOWN]
         hidden = Counter(t.verdict for t in self.tensors) - Counter(row.verdict for row in rows)
         titles = ["expected", "observed", "largest gap", "verdict"]
         table = Table(
@@ -90,13 +90,19 @@ class DiffReport(Report):
             cells = [
                 _labelled(row.name, row.shape),
                 _labelled(renamed, row.observed_shape),
-                "" if row.gap is None else f"{row.gap:.1e}" if row.gap else "0",
+                _gap(row.gap),
                 ", ".join(filter(None, [*row.kinds, row.unexplained])) or row.verdict,
             ]
             table.add_row(*map(Text, cells), style="dim" if row.verdict in self.passing else None)
         if hidden:
             table.add_row("…", "", "", ", ".join(f"{n} more {word}" for word, n in hidden.items()))
         return table
+
+
+def _gap(gap: float | None) -> str:
+    if gap is None:
+        return ""
+    return f"{gap:.1e}" if gap else "0"
 
 
 def _labelled(name: str | None, shape: Shape | None) -> str:
