@@ -6,7 +6,7 @@ from pathlib import Path
 from refimpl import zoo
 from refimpl.data.federation import DataOptions, Federation
 from refimpl.data.loading import means_for, within_memory
-from refimpl.data.read_options import option, some
+from refimpl.data.read_options import name_list, option
 from refimpl.data.scaling import fit_scaling
 from refimpl.descriptions.layers import Dense, Softmax
 from refimpl.descriptions.loss_choice import classification_loss, final_activations
@@ -94,7 +94,6 @@ class ModelOptions:
     def _zoo_shape(self, data: DataOptions, record: Record | None) -> Shape | None:
         if record and record.model:
             return record.model.input_shape
-        # These models keep their published size, so the bundled digits are enlarged to it.
         return zoo.IMAGE if data.data == "digits" and self.model in zoo.FOR_28_BY_28 else None
 
 
@@ -157,4 +156,6 @@ def _check_all_classes_occur(model: Model, data: Federation) -> None:
     if data.class_names and len(data.class_names) < classes:
         expected = f"all {classes:,} classes of the trained model, whose file does not name them"
         hint = "Write the labels as the model's class numbers, from 0."
-        raise InputError(data.train.info.where, expected, f"only {some(data.class_names)}", hint)
+        raise InputError(
+            data.train.info.where, expected, f"only {name_list(data.class_names)}", hint
+        )

@@ -16,7 +16,8 @@ from refimpl.descriptions.model import Model
 from refimpl.descriptions.shapes import Shape
 
 IMAGE = (28, 28, 1)
-FOR_28_BY_28 = ("story000", "story002", "story003")
+# The commands enlarge the bundled digits for these, so that they keep their published size.
+FOR_28_BY_28 = ("lenet", "large_cnn", "story000", "story002", "story003")
 
 
 def softmax(input_shape: Shape = (784,), classes: int = 10) -> Model:
@@ -35,7 +36,8 @@ def cnn(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
     return Model(layers, input_shape)
 
 
-def story000(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
+def lenet(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
+    """A CNN in LeNet's style, with two unpadded 5 × 5 convolutions: the model of story 000."""
     bias = LecunNormal(seed=137)
     layers = [
         Conv2D(64, 5, activation="relu", bias_initializer=bias),
@@ -49,8 +51,8 @@ def story000(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
     return Model(layers, input_shape)
 
 
-def story003(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
-    """Its outputs are logits."""
+def large_cnn(input_shape: Shape = IMAGE, classes: int = 10) -> Model:
+    """Two padded 5 × 5 convolutions and 1,024 hidden units, ending in logits: story 003's."""
     features = [*_block(32, 5, "same"), *_block(64, 5, "same"), Flatten()]
     return Model([*features, Dense(1024, "relu"), Dense(classes)], input_shape)
 
@@ -63,11 +65,16 @@ def _dense(layers: list[Layer], input_shape: Shape) -> Model:
     return Model([Flatten(), *layers] if len(input_shape) > 1 else layers, input_shape)
 
 
+story000 = lenet
+story003 = large_cnn
+
 MODELS: dict[str, Callable[..., Model]] = {
     "cnn": cnn,
     "mlp": mlp,
     "softmax": softmax,
-    "story000": story000,
+    "lenet": lenet,
+    "large_cnn": large_cnn,
+    "story000": lenet,
     "story002": softmax,
-    "story003": story003,
+    "story003": large_cnn,
 }

@@ -83,6 +83,7 @@ REFUSED = {
     CLEAN.replace("change", "kind"): "'kind' twice",
     CLEAN.replace("outcome", "result"): "a column 'outcome', got the columns site, result",
     "site;outcome;x\na;0;1.234\n": "row 2, column 'x'.*1.234.*--decimal",
+    "site;outcome;a;b;c;x\na;0;1,5;2,5;0.5;1.234\n": "column 'x'.*1.234.*--decimal",
     'site,outcome,x\na,0,"1,234"\n': "1,234.*--decimal",
     "just one column\n1\n": "cells between commas",
 }

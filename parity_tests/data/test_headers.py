@@ -25,6 +25,7 @@ WORDS = "high,small,bad\nlow,big,good\nhigh,big,bad\nlow,small,good\n"
         NUMBERS.replace("\n", ",\n"),
         "|1x3 Cross validator\n\n" + NUMBERS,
         "Patients,,,\n" + NUMBERS,
+        NUMBERS.replace("33.6", "３３．６"),
     ],
 )
 def test_columns_are_chosen_by_position(write, text):
@@ -54,6 +55,24 @@ def test_rows_with_text_are_data_too(write, text, y):
 def test_a_first_row_with_missing_cells_is_data(write):
     clients = ri.load_clients(write("3,?,,1\n" + NUMBERS), label=4, missing="fill")
     assert clients["all"].x[0, :2].tolist() == [3, 126.25]
+
+
+def test_a_first_row_that_is_mostly_empty_is_no_title(write):
+    text = "a,,,,,p\n" + "b,1,2,3,4,q\na,2,3,4,5,p\n" * 2
+    assert ri.load_clients(write(text), label=6, missing="fill")["all"].y.tolist() == [
+        0,
+        1,
+        0,
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("first", ["0,1,2,3,4", "1,2,3,4,5"])
+def test_ratings_that_happen_to_count_up_are_not_taken_for_a_header(write, first):
+    ratings = "".join(",".join([str(value)] * 5) + "\n" for value in range(6))
+    with pytest.raises(ri.InputError, match="--header or --no-header"):
+        ri.load_clients(write(f"{first}\n{ratings}"), label=4)
 
 
 @pytest.mark.parametrize(

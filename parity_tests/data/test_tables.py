@@ -57,7 +57,7 @@ def test_fill_uses_the_mean_and_drops_only_unlabelled_rows(write):
         [[40, 0, 0]],
         [[30, 0, 1]],
     ]
-    assert "Dropped 1 of 5 rows for lack of y" in repr(clients)
+    assert "Dropped 1 of 5 rows that have no value in y" in repr(clients)
 
 
 def test_drop_names_the_clients_that_it_empties(write):

@@ -36,7 +36,7 @@ data_options = option_group(
         "--test-data", metavar="SOURCE", type=_SOURCE, help="Test on this, encoded like --data."
     ),
     click.option("--split", metavar="NAME", help="The part to train on, such as all_train."),
-    click.option("--client", metavar="COLUMN", help="The column that says whose each row is."),
+    click.option("--client", metavar="COLUMN", help="The column that names each row's client."),
     click.option(
         "--label",
         metavar="COLUMN",
@@ -69,7 +69,7 @@ data_options = option_group(
         "--scale/--no-scale",
         default=None,
         help="Standardize numeric columns, and bring pixels to 0 to 1 with a background of 0. "
-        "By default, a new model's data is scaled, and trained weights get what they are used to.",
+        "By default, a new model's data is scaled, and trained weights keep the scaling they had.",
     ),
     click.option(
         "--clients",
@@ -90,7 +90,7 @@ data_options = option_group(
         "--holdout",
         type=click.FloatRange(0, 1, max_open=True),
         default=DataOptions.holdout,
-        help="The share of each client to test on, where there is no test data.",
+        help="The fraction of each client to test on, where there is no test data.",
     ),
     click.option(
         "--defaults",

@@ -1,4 +1,4 @@
-"""`refimpl doctor`: looks at what `refimpl train` would run, before it does."""
+"""`refimpl doctor`: checks the model and data that `refimpl train` would run."""
 
 from dataclasses import replace
 
@@ -44,7 +44,8 @@ def command(
       refimpl doctor --model net.keras --data people.csv --client site --label outcome
     """
     problem = model.load(data, plan.seed)
-    recipe, federation = algorithm.build(problem, plan.seed), problem.federation
+    recipe = algorithm.build(problem, plan.seed)
+    federation = problem.federation
     cohort = replace(plan, cohort_size=None).cohort(federation, 0)
     report = doctor(recipe, cohort, problem.weights, trial_clients=trial_clients)
     report = replace(report, notes=(federation.description, *federation.notes, *report.notes))

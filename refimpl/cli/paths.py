@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from refimpl.data.folders import could_be_read
+from refimpl.data.sources import could_be_read
 from refimpl.errors import InputError
 from refimpl.files.atomic import check_writable, real_path
 from refimpl.files.logs import belongs_to_log, check_log_folder, is_folder_log

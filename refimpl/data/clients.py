@@ -69,5 +69,6 @@ class Clients(LazyClients[Examples]):
         return Clients(self, lambda client: change(self[client]), replace(self.info, **info))
 
     def __repr__(self) -> str:
-        summary = f"<{len(self):,} clients of {self.info.where}, inputs {self.input_shape}>"
+        count = "1 client" if len(self) == 1 else f"{len(self):,} clients"
+        summary = f"<{count} of {self.info.where}, inputs {self.input_shape}>"
         return "\n".join([summary, *self.notes])

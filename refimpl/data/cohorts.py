@@ -17,7 +17,8 @@ class LazyClients(Mapping[Any, Value]):
     """A mapping that makes each client's value when it is read, and keeps none."""
 
     def __init__(self, ids: Iterable[Any], make: Callable[[Any], Value]) -> None:
-        self._ids, self._make = dict.fromkeys(ids), make
+        self._ids = dict.fromkeys(ids)
+        self._make = make
 
     def __getitem__(self, client: Any) -> Value:
         if client not in self._ids:
@@ -58,7 +59,8 @@ def sample_cohort(
     if not isinstance(clients, Mapping):
         hint = "For a list, pass dict(enumerate(clients))."
         raise InputError("clients", "a mapping from ids to Examples", brief(clients), hint)
-    ids, round = list(clients), check_count("round", round, 0)
+    ids = list(clients)
+    round = check_count("round", round, 0)
     if size is not None:
         if check_count("size", size) > len(ids):
             hint = "Clients are drawn without replacement; ask for fewer."

@@ -13,7 +13,7 @@ from refimpl.data.clients import DEFAULT_CLIENT, Clients
 from refimpl.data.examples import Examples
 from refimpl.data.labels import class_numbers
 from refimpl.data.loading import means_for, read_for_model, read_like, within_memory
-from refimpl.data.read_options import ReadOptions, option, some
+from refimpl.data.read_options import ReadOptions, name_list, option
 from refimpl.data.scaling import check_pixel_range, fit_scaling, is_image, scaled
 from refimpl.data.sources import open_source
 from refimpl.data.splits import choose_split, test_split
@@ -73,7 +73,7 @@ class Federation:
         # Any other reshaping, such as channels first to last, would scramble the pixels.
         flat = min(map(len, sizes)) <= 1 and math.prod(stored) == math.prod(wanted)
         if sizes[0] != sizes[1] and not flat:
-            names = f" ({some(self.feature_names)})" if self.feature_names else ""
+            names = f" ({name_list(self.feature_names)})" if self.feature_names else ""
             hint = f"Choose another model, or other inputs with {option('features', 'NAME')}."
             expected = f"the model's input shape {wanted}"
             raise InputError(self.train.info.where, expected, f"{stored}{names}", hint)

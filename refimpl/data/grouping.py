@@ -1,4 +1,4 @@
-"""Rows in memory become clients: incomplete rows are settled, and labels get their final form."""
+"""Groups rows into clients, after dropping or refusing those with missing values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from refimpl.data.clients import DEFAULT_CLIENT, Clients, SourceInfo
 from refimpl.data.examples import Examples
 from refimpl.data.labels import count_all_classes, tidy_labels
-from refimpl.data.read_options import ReadOptions, option, some
+from refimpl.data.read_options import ReadOptions, name_list, option
 from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError
 from refimpl.weights import Array
@@ -34,32 +34,34 @@ class ClientColumn:
 
 @dataclass(frozen=True)
 class Rows:
-    """What a reader found. The gaps mark, by column, the rows that lack a value."""
+    """What a reader found. The two mappings mark, by column, the rows that lack a value."""
 
     where: str
     examples: Examples
-    owners: ClientColumn | None
-    feature_gaps: Mapping[str, Array]
-    required_gaps: Mapping[str, Array]  # in the label or the client, which nothing can stand in for
+    client_column: ClientColumn | None
+    missing_features: Mapping[str, Array]
+    missing_required: Mapping[str, Array]  # the label and the client, which cannot be filled in
     preprocessing: Preprocessing
     notes: list[str] = field(default_factory=list)
 
 
 def group(rows: Rows, options: ReadOptions) -> Clients:
-    owners = rows.owners or ClientColumn.of_sizes({DEFAULT_CLIENT: len(rows.examples)})
-    kept, notes = _settle_gaps(rows, owners, options.missing)
+    one_client = {DEFAULT_CLIENT: len(rows.examples)}
+    client_column = rows.client_column or ClientColumn.of_sizes(one_client)
+    kept, notes = _rows_to_keep(rows, client_column, options.missing)
     if not kept.any():
-        hint = f"Try {option('missing', 'fill')}." if notes else "Check that the export finished."
+        hint = " ".join(notes) or "Check that the export finished."
         found = "none that is complete" if notes else "none"
         raise InputError(rows.where, "at least one example", found, hint)
-    sizes, before = owners.count(kept), owners.count(np.ones_like(kept))
-    if emptied := [owners.ids[code] for code in np.flatnonzero((sizes == 0) & (before > 0))]:
-        notes.append(f"These clients have no rows left: {some(emptied)}.")
+    sizes = client_column.count(kept)
+    before = client_column.count(np.ones_like(kept))
+    if emptied := [client_column.ids[code] for code in np.flatnonzero((sizes == 0) & (before > 0))]:
+        notes.append(f"These clients have no rows left: {name_list(emptied)}.")
     x = rows.examples.x
     y = tidy_labels(rows.where, rows.examples.y[kept], options.label_type)
     positions = np.flatnonzero(kept)
-    order = np.argsort(owners.codes[kept], kind="stable")
-    members = dict(zip(owners.ids, np.split(order, np.cumsum(sizes)[:-1]), strict=True))
+    order = np.argsort(client_column.codes[kept], kind="stable")
+    members = dict(zip(client_column.ids, np.split(order, np.cumsum(sizes)[:-1]), strict=True))
     names = rows.preprocessing.class_names
     classes = len(names) if names else count_all_classes([y], options.label_type)
     info = SourceInfo(
@@ -72,44 +74,44 @@ def group(rows: Rows, options: ReadOptions) -> Clients:
     return Clients(members, lambda id: Examples(x[positions[members[id]]], y[members[id]]), info)
 
 
-def _settle_gaps(rows: Rows, owners: ClientColumn, missing: str) -> tuple[Array, list[str]]:
+def _rows_to_keep(rows: Rows, client_column: ClientColumn, missing: str) -> tuple[Array, list[str]]:
     """The rows to keep. Those that `missing="fill"` keeps hold NaN until they are scaled."""
-    features = {name: gaps for name, gaps in rows.feature_gaps.items() if gaps.any()}
-    required = {name: gaps for name, gaps in rows.required_gaps.items() if gaps.any()}
+    features = {name: marks for name, marks in rows.missing_features.items() if marks.any()}
+    required = {name: marks for name, marks in rows.missing_required.items() if marks.any()}
     if missing == "error" and (features or required):
-        raise _gap_error(rows, owners, required | features)
+        raise _missing_error(rows, client_column, required | features)
     dropped = np.zeros(len(rows.examples), bool)
     reasons = required if missing == "fill" else required | features
-    for gaps in reasons.values():
-        dropped |= gaps
+    for marks in reasons.values():
+        dropped |= marks
     notes = []
     if reasons:
-        notes.append(
-            f"Dropped {dropped.sum():,} of {dropped.size:,} rows for lack of {some(reasons)}."
-        )
-    filled = {name: (gaps & ~dropped).sum() for name, gaps in features.items()}
-    if counts := [f"{name} {count:,}" for name, count in filled.items() if count]:
-        notes.append(f"Missing cells became the mean, or no category: {some(counts)}.")
+        count = f"{dropped.sum():,} of {dropped.size:,}"
+        notes.append(f"Dropped {count} rows that have no value in {name_list(reasons)}.")
+    filled = {name: (marks & ~dropped).sum() for name, marks in features.items()}
+    if counts := name_list(f"{count:,} in {name}" for name, count in filled.items() if count):
+        how = "numbers with the mean, categories with zeros"
+        notes.append(f"Filled missing cells ({how}): {counts}.")
     return ~dropped, notes
 
 
-def _gap_error(rows: Rows, owners: ClientColumn, gaps: Mapping[str, Array]) -> InputError:
+def _missing_error(
+    rows: Rows, client_column: ClientColumn, is_missing: Mapping[str, Array]
+) -> InputError:
     def by_client(marked: Array) -> str:
-        counts = zip(owners.ids, owners.count(marked), strict=True)
-        return some((f"{client} {count:,}" for client, count in counts if count), 8)
+        counts = zip(client_column.ids, client_column.count(marked), strict=True)
+        listed = name_list((f"{client} {count:,}" for client, count in counts if count), 8)
+        return f" ({listed})" if listed and rows.client_column else ""
 
-    lines = []
-    for name in list(gaps)[:20]:
-        clients = rows.owners and by_client(gaps[name])
-        lines.append(f"  {name}: {gaps[name].sum():,}" + (f" ({clients})" if clients else ""))
-    complete = ~np.logical_or.reduce(list(gaps.values()))
-    total = sum(marked.sum() for marked in gaps.values())
-    hint = (
-        "\n" + "\n".join(lines) + "\n"
+    lines = [""]
+    for name in list(is_missing)[:20]:
+        lines.append(f"  {name}: {is_missing[name].sum():,}{by_client(is_missing[name])}")
+    complete = ~np.logical_or.reduce(list(is_missing.values()))
+    lines.append(
         f"Pass {option('missing', 'fill')} to use each column's mean, and drop only rows without "
         f"a label or client. Or pass {option('missing', 'drop')}, which keeps {complete.sum():,} "
-        f"of {len(complete):,} rows"
-        + (f" ({by_client(complete) or 'none'})." if rows.owners else ".")
+        f"of {len(complete):,} rows{by_client(complete)}."
     )
-    found = f"{total:,} missing, in {len(gaps)} of the columns"
-    return InputError(rows.where, "a value in every cell", found, hint)
+    total = sum(marked.sum() for marked in is_missing.values())
+    found = f"{total:,} missing, in {len(is_missing)} of the columns"
+    return InputError(rows.where, "a value in every cell", found, "\n".join(lines))

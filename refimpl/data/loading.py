@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from refimpl.data.clients import DEFAULT_CLIENT, Clients
-from refimpl.data.read_options import ReadOptions, name_key, option, some
+from refimpl.data.read_options import ReadOptions, name_key, name_list, option
 from refimpl.data.scaling import byte_scaling, check_pixel_range, fit_means, fit_scaling, scaled
 from refimpl.data.sources import Reader, open_source
 from refimpl.data.splits import choose_split
@@ -156,8 +156,8 @@ def _check_options_took_effect(
         and options.features
         and {*map(name_key, options.features)} != {*map(name_key, columns)}
     ):
-        expected = f"the columns that the model was trained on ({some(columns)})"
-        raise InputError("--features", expected, some(options.features), "Leave it out.")
+        expected = f"the columns that the model was trained on ({name_list(columns)})"
+        raise InputError("--features", expected, name_list(options.features), "Leave it out.")
 
 
 def means_for(clients: Clients) -> tuple[float, ...] | None:

@@ -1,4 +1,4 @@
-"""Ways to deal one set of examples out to clients. Every example goes to exactly one client."""
+"""Ways to split one set of examples among clients. Every example goes to exactly one client."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +20,7 @@ def iid(examples: Examples, clients: int = 10, *, seed: int = 0) -> dict[int, Ex
     [3, 2, 2]
     """
     order, _ = _shuffle(examples, clients, seed)
-    return _deal(examples, np.array_split(order, clients))
+    return _clients_of(examples, np.array_split(order, clients))
 
 
 def uneven(
@@ -30,26 +30,27 @@ def uneven(
     order, rng = _shuffle(examples, clients, seed)
     shares = rng.permutation(np.geomspace(1, check_number("ratio", ratio, 1), clients))
     sizes = 1 + _apportion(len(examples) - clients, shares)
-    return _deal(examples, np.split(order, np.cumsum(sizes)[:-1]))
+    return _clients_of(examples, np.split(order, np.cumsum(sizes)[:-1]))
 
 
 def dirichlet(
     examples: Examples, clients: int = 10, *, alpha: float = 0.5, seed: int = 0
 ) -> dict[int, Examples]:
-    """Each class is dealt out in proportions drawn from Dirichlet(alpha, ..., alpha).
+    """Each class is split in proportions drawn from Dirichlet(alpha, ..., alpha).
 
     A small `alpha` gives clients few classes and unequal sizes; a large one approaches `iid`.
     Each client first gets one random example, so that none is empty.
     """
     order, rng = _shuffle(examples, clients, seed)
     alphas = np.full(clients, check_number("alpha", alpha, open_low=True))
-    labels, rest = class_labels(examples.y, "dirichlet"), order[clients:]
-    owners = np.empty(len(examples), int)
-    owners[order[:clients]] = np.arange(clients)
+    labels = class_labels(examples.y, "dirichlet")
+    rest = order[clients:]
+    ids = np.empty(len(examples), int)
+    ids[order[:clients]] = np.arange(clients)
     for rows in group_rows(labels[rest]).values():
         sizes = rng.multinomial(len(rows), rng.dirichlet(alphas))
-        owners[rest[rows]] = np.repeat(np.arange(clients), sizes)
-    return _deal(examples, (order[rows] for rows in group_rows(owners[order]).values()))
+        ids[rest[rows]] = np.repeat(np.arange(clients), sizes)
+    return _clients_of(examples, (order[rows] for rows in group_rows(ids[order]).values()))
 
 
 def shards(
@@ -63,24 +64,24 @@ def shards(
     order, rng = _shuffle(examples, count, seed, "shards")
     labels = class_labels(examples.y, "shards")
     pieces = np.array_split(order[np.argsort(labels[order], kind="stable")], count)
-    hands = rng.permutation(count).reshape(clients, per_client)
-    return _deal(examples, (np.concatenate([pieces[i] for i in hand]) for hand in hands))
+    assigned = rng.permutation(count).reshape(clients, per_client)
+    return _clients_of(examples, (np.concatenate([pieces[i] for i in own]) for own in assigned))
 
 
 def by_column(examples: Examples, column: Any) -> dict[Any, Examples]:
-    """One client for each distinct value in `column`, which names the owner of each row.
+    """One client for each distinct value in `column`, which names the client of each row.
 
     >>> list(by_column(Examples(np.zeros((3, 2)), np.arange(3)), ["b", "a", "b"]))
     ['a', 'b']
     """
-    owners = np.asarray(column)
-    if owners.shape != (len(_checked(examples)),):
+    ids = np.asarray(column)
+    if ids.shape != (len(_checked(examples)),):
         expected = f"a client id for each of {len(examples)} rows"
         raise InputError("the client column", expected, brief(column), "Pass the column's values.")
-    if blanks := sum(owner is None or owner != owner for owner in owners.tolist()):
+    if blanks := sum(each is None or each != each for each in ids.tolist()):
         hint = "Fill them in, or leave those rows out."
         raise InputError("the client column", "an id in every row", f"{blanks} without", hint)
-    return {client: examples[rows] for client, rows in group_rows(owners).items()}
+    return {client: examples[rows] for client, rows in group_rows(ids).items()}
 
 
 def group_rows(values: Array) -> dict[Any, Array]:
@@ -111,5 +112,5 @@ def _apportion(total: int, shares: Array) -> Array:
     return np.diff(np.rint(np.cumsum(shares) / shares.sum() * total).astype(int), prepend=0)
 
 
-def _deal(examples: Examples, hands: Iterable[Array]) -> dict[int, Examples]:
-    return {client: examples[rows] for client, rows in enumerate(hands)}
+def _clients_of(examples: Examples, rows_by_client: Iterable[Array]) -> dict[int, Examples]:
+    return {client: examples[rows] for client, rows in enumerate(rows_by_client)}

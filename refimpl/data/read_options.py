@@ -63,13 +63,13 @@ def name_key(name: str) -> str:
 
 
 def option(name: str, value: str) -> str:
-    """One option, as both kinds of user type it."""
+    """One option for a message, as it is typed on the command line and in Python."""
     python = [value] if name in ("features", "ignore", "categorical") else value
     shell = value if re.fullmatch(r"[\w.,-]+", value) else repr(value)
     return f"--{name.replace('_', '-')} {shell} (in Python, {name}={python!r})"
 
 
-def some(names: Iterable[Any], most: int = 20) -> str:
+def name_list(names: Iterable[Any], most: int = 20) -> str:
     """Names for a message: the first few, each cut short."""
     texts = [str(name) for name in names]
     shown = [text[:60] if text.isprintable() else repr(text[:60]) for text in texts[:most]]

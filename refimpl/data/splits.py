@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from refimpl.data.read_options import option, some
+from refimpl.data.read_options import name_list, option
 from refimpl.errors import InputError
 
 _WORD = re.compile(r"(?:^|[-_. ])(train|training|test|testing|t10k)(?=$|[-_. ])", re.IGNORECASE)
@@ -31,7 +31,7 @@ def choose_split(
     if sided := [name for name in names if split_of(name) == (wanted or side)]:
         return sided[0]
     hint = f"Choose one with {option('split', 'NAME')}."
-    raise InputError(where, f"the split {wanted or side!r}", some(names) or "none", hint)
+    raise InputError(where, f"the split {wanted or side!r}", name_list(names) or "none", hint)
 
 
 def test_split(names: Collection[str], training: str) -> str | None:

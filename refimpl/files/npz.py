@@ -64,17 +64,17 @@ def write_arrays(archive: zipfile.ZipFile, arrays: Iterable[tuple[str, Array]]) 
 
 def _read_array(where: str, file: IO[bytes], size: int) -> Array:
     with reporting_damage(where, "a .npy array"):
-        old = npy.read_magic(file) == (1, 0)
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         try:
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                file
-            )
+            shape, _, dtype = read_header(file)
         except (SyntaxError, tokenize.TokenError) as error:
             raise ValueError("its header is garbled") from error
         if dtype.hasobject:
             raise InputError(where, "numbers or text", "pickled Python objects", _UNPICKLE)
         # NumPy would reserve the memory first, and only then notice that the data is not there.
-        needed, present = math.prod(shape) * max(dtype.itemsize, 1), size - file.tell()
+        needed = math.prod(shape) * max(dtype.itemsize, 1)
+        present = size - file.tell()
         if needed != present:
             expected = f"{needed:,} bytes for {dtype} of shape {shape}"
             raise InputError(where, expected, f"{present:,}", COPY_AGAIN)

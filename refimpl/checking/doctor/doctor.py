@@ -3,11 +3,11 @@
 from typing import Any, get_args
 
 from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND
-from refimpl.checking.doctor.numpy_model import NumpyModel, final_activations
+from refimpl.checking.doctor.numpy_model import NumpyModel
 from refimpl.checking.doctor.report import DoctorReport
 from refimpl.checking.doctor.run_checks import Clients, read_clients, run_checks
 from refimpl.checking.doctor.thresholds import TRIAL_CLIENTS
-from refimpl.descriptions import losses
+from refimpl.descriptions.loss_choice import suitable_loss
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.recipes import FedAvg, FedProx, Recipe
 from refimpl.engine.initial_weights import initial_weights
@@ -58,11 +58,3 @@ def _with_local_steps(given: Model | Recipe) -> tuple[FedAvg | FedProx, list[str
     return recipe, [
         f"The trial took FedAvg's local steps, with {type(given).__name__}'s optimizer."
     ]
-
-
-def suitable_loss(model: Model) -> losses.Loss:
-    """The loss that a model's last layer suggests."""
-    gives_probabilities = bool(final_activations(model))
-    if model.output_shape == (1,):
-        return losses.BinaryCrossentropy() if gives_probabilities else losses.MeanSquaredError()
-    return losses.SparseCategoricalCrossentropy(from_logits=not gives_probabilities)

@@ -9,7 +9,7 @@ from refimpl.data.clients import Clients
 from refimpl.data.examples import Examples
 from refimpl.data.grouping import ClientColumn, Rows, group
 from refimpl.data.labels import count_classes
-from refimpl.data.read_options import ReadOptions, name_key, option, some
+from refimpl.data.read_options import ReadOptions, name_key, name_list, option
 from refimpl.data.splits import split_of, without_split
 from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError, brief
@@ -26,24 +26,25 @@ def from_arrays(
     where: str,
     x: Any,
     y: Any,
-    owners: ClientColumn | None,
+    client_column: ClientColumn | None,
     options: ReadOptions,
     like: Preprocessing | None,
 ) -> Clients:
     examples = paired(where, x, y)
-    x, y, names = examples.x, examples.y, None
-    if owners and owners.codes.shape != (len(y),):
+    x, y = examples.x, examples.y
+    names = None
+    if client_column and client_column.codes.shape != (len(y),):
         expected = f"a client id for each of {len(y):,} rows"
-        raise InputError(where, expected, brief(owners.codes), "Give one id a row.")
+        raise InputError(where, expected, brief(client_column.codes), "Give one id a row.")
     if y.dtype.kind == "U" and options.label_type == "quantity":
         y = _array(f"{where}, y", y, np.float64)
     elif y.dtype.kind == "U":
         y, names = _number_classes(where, y, like)
     elif _stand_for_classes(y, options, like):
         y, names = _name_numbers(where, y, like)
-    required = {"y": _gaps(y), **({"client": owners.codes < 0} if owners else {})}
+    required = {"y": _has_nan(y), **({"client": client_column.codes < 0} if client_column else {})}
     preprocessing = Preprocessing(class_names=names)
-    rows = Rows(where, Examples(x, y), owners, {"x": _gaps(x)}, required, preprocessing)
+    rows = Rows(where, Examples(x, y), client_column, {"x": _has_nan(x)}, required, preprocessing)
     return group(rows, options)
 
 
@@ -60,22 +61,22 @@ def from_parts(
             hint = "Store all clients' examples in the same way."
             raise InputError(f"{where}, client {client!r}", expected, _form(part), hint)
     pooled = Examples.pool(filled.values())
-    owners = ClientColumn.of_sizes({client: len(part) for client, part in parts.items()})
-    return from_arrays(where, pooled.x, pooled.y, owners, options, like)
+    client_column = ClientColumn.of_sizes({client: len(part) for client, part in parts.items()})
+    return from_arrays(where, pooled.x, pooled.y, client_column, options, like)
 
 
 def from_named(
     where: str, arrays: Mapping[str, Array], options: ReadOptions, like: Preprocessing | None
 ) -> Clients:
     options.allow(where, "client", "label", "features")
-    # A second source, such as a central test set, need not say whose its rows are.
+    # A second source, such as a central test set, need not have a client array.
     wanted = None if like and options.client not in arrays else options.client
-    owners = None
+    client_column = None
     if name := pick(where, "client", wanted, arrays):
         # Beside `writer`, an array `writers` gives the ids that its numbers stand for.
-        owners = owners_from(f"{where}, {name}", arrays[name], arrays.get(f"{name}s"))
+        client_column = read_client_column(f"{where}, {name}", arrays[name], arrays.get(f"{name}s"))
     examples = examples_from(where, arrays, options)
-    return from_arrays(where, examples.x, examples.y, owners, options, like)
+    return from_arrays(where, examples.x, examples.y, client_column, options, like)
 
 
 def examples_from(where: str, arrays: Mapping[str, Any], options: ReadOptions) -> Examples:
@@ -106,11 +107,13 @@ def pick(where: str, role: str, wanted: str | None, names: Collection[str]) -> s
     found = wanted if exact else next((keys[k] for k in candidates if k in keys), "")
     if not found and (wanted or role != "client"):
         expected = f"an array named {wanted or ' or '.join(candidates[:2])}"
-        raise InputError(where, expected, some(names) or "none", f"Pass {option(role, 'NAME')}.")
+        raise InputError(
+            where, expected, name_list(names) or "none", f"Pass {option(role, 'NAME')}."
+        )
     return found or ""
 
 
-def owners_from(where: str, column: Any, lookup: Array | None = None) -> ClientColumn:
+def read_client_column(where: str, column: Any, lookup: Array | None = None) -> ClientColumn:
     values = np.asarray(column)
     blank = np.array([value is None or value != value for value in values.ravel().tolist()], bool)
     values = values.ravel()[~blank]
@@ -118,7 +121,7 @@ def owners_from(where: str, column: Any, lookup: Array | None = None) -> ClientC
     if lookup is not None and distinct.dtype.kind in "iu":
         if lookup.ndim != 1 or ((distinct < 0) | (distinct >= len(lookup))).any():
             expected = f"positions in the list of {lookup.size} ids beside it"
-            raise InputError(where, expected, some(distinct), "Save the ids themselves.")
+            raise InputError(where, expected, name_list(distinct), "Save the ids themselves.")
         distinct, merged = np.unique(_as_text(lookup)[distinct], return_inverse=True)
         found = merged[found]
     codes = np.full(len(blank), -1)
@@ -162,7 +165,7 @@ def _as_text(array: Array) -> Array:
     return np.array(array.tolist()) if array.dtype.kind == "O" else array
 
 
-def _gaps(array: Array) -> Array:
+def _has_nan(array: Array) -> Array:
     if array.dtype.kind != "f":
         return np.zeros(len(array), bool)
     return np.isnan(array).any(axis=tuple(range(1, array.ndim)))
@@ -179,7 +182,7 @@ def _stand_for_classes(y: Array, options: ReadOptions, like: Preprocessing | Non
     """Whether numbers such as 0.5 or −3 are the names of classes."""
     if options.label_type != "class" or y.shape[1:] not in ((), (1,)):
         return False
-    return bool(like.class_names) if like else count_classes(y[~_gaps(y)]) is None
+    return bool(like.class_names) if like else count_classes(y[~_has_nan(y)]) is None
 
 
 def _name_numbers(
@@ -206,6 +209,6 @@ def _number_classes(
     names = (like.class_names or ()) if like else tuple(texts)
     numbers = {name: number for number, name in enumerate(names)}
     if unknown := [text for text in texts if text not in numbers]:
-        expected = f"the labels of the training data ({some(names) or 'numbers'})"
-        raise InputError(where, expected, some(unknown), "Leave those examples out.")
+        expected = f"the labels of the training data ({name_list(names) or 'numbers'})"
+        raise InputError(where, expected, name_list(unknown), "Leave those examples out.")
     return np.array([numbers[text] for text in texts], np.int32)[codes].reshape(y.shape), names

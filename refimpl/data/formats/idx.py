@@ -40,7 +40,8 @@ def read_idx(path: Path) -> Array:
             raise InputError(str(path), "an IDX file", kind, "Check that it is the right file.")
         if len(sizes := file.read(4 * start[3])) < 4 * start[3]:
             raise EOFError("it ends in its header")
-        shape, dtype = struct.unpack(f">{start[3]}I", sizes), np.dtype(_TYPES[start[2]])
+        shape = struct.unpack(f">{start[3]}I", sizes)
+        dtype = np.dtype(_TYPES[start[2]])
         needed = math.prod(shape) * dtype.itemsize
         check_unpacked_size(path, needed)
         if len(values := file.read(needed + 1)) != needed:

@@ -9,7 +9,7 @@ import numpy as np
 
 from refimpl.data.examples import Examples
 from refimpl.data.formats.arrays import examples_from
-from refimpl.data.read_options import ReadOptions, name_key, some
+from refimpl.data.read_options import ReadOptions, name_key, name_list
 from refimpl.errors import InputError, brief
 from refimpl.files.reading import COPY_AGAIN, reporting_damage
 
@@ -38,8 +38,9 @@ def _read_shard(path: Path, options: ReadOptions) -> Iterator[tuple[str, Example
         document = _object(str(path), json.loads(path.read_bytes()))
     shard = {name_key(key): value for key, value in document.items()}
     if "user_data" not in shard:
-        raise InputError(str(path), "the key user_data", some(document) or "no keys", _LAYOUT)
-    users, sizes = _object(f"{path}, user_data", shard["user_data"]), {}
+        raise InputError(str(path), "the key user_data", name_list(document) or "no keys", _LAYOUT)
+    users = _object(f"{path}, user_data", shard["user_data"])
+    sizes = {}
     for client, entry in users.items():
         where = f"{path}, user {client!r}"
         examples = examples_from(where, _object(where, entry), options)
@@ -62,5 +63,6 @@ def _check_listing(path: Path, shard: dict[str, Any], sizes: dict[str, int]) -> 
         counts = shard.get("num_samples") or [sizes.get(user, 1) for user in users]
         for user, count in zip(users, counts, strict=True):
             if sizes.get(user, 0) != float(count):
-                where, found = f"{path}, user {user!r}", str(sizes.get(user, "none"))
+                where = f"{path}, user {user!r}"
+                found = str(sizes.get(user, "none"))
                 raise InputError(where, f"the {count} examples that are listed", found, COPY_AGAIN)

@@ -8,19 +8,21 @@ from refimpl.data.clients import Clients, SourceInfo
 from refimpl.data.examples import Examples
 from refimpl.data.formats.arrays import examples_from, pick
 from refimpl.data.labels import count_all_classes, tidy_labels
-from refimpl.data.read_options import ReadOptions, some
+from refimpl.data.read_options import ReadOptions, name_list
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.reading import check_unpacked_size, reporting_damage
 
 
 def read_clients(path: Path, options: ReadOptions) -> Clients:
-    h5py, where, path = require("h5py", "files"), str(path), path.resolve()
+    h5py = require("h5py", "files")
+    where = str(path)
+    path = path.resolve()
     with reporting_damage(where, "a whole HDF5 file"), h5py.File(path, "r") as file:
         if "examples" not in file or not (ids := sorted(_member(where, file, "examples"))):
             hint = "TFF's layout is examples/CLIENT/pixels and examples/CLIENT/label."
             raise InputError(
-                where, "clients in the group `examples`", some(file) or "nothing", hint
+                where, "clients in the group `examples`", name_list(file) or "nothing", hint
             )
 
     def read(client: str, labels_only: bool = False) -> Any:
@@ -46,7 +48,7 @@ def read_clients(path: Path, options: ReadOptions) -> Clients:
 
 
 def _member(where: str, group: Any, name: str) -> Any:
-    """HDF5 can point into other files on the machine, which a data set has no business reading."""
+    """Refuses links and external storage, through which HDF5 would read other files."""
     if isinstance(group.get(name, getlink=True), require("h5py", "files").HardLink):
         member = group[name]
         if not (getattr(member, "external", None) or getattr(member, "is_virtual", False)):

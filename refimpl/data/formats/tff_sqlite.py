@@ -50,13 +50,15 @@ _DATASETS = (
 
 class Database:
     def __init__(self, path: Path, where: str | None = None) -> None:
-        self.path, self.where = path.resolve(), where or str(path)
+        self.path = path.resolve()
+        self.where = where or str(path)
         # By split and client: the first row, if rows lie in the order of this list, and how many.
         self.listed: dict[str, dict[str, tuple[int, int]]] = {}
         with self.connect() as connection:
             tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
             if lacking := {"examples", "client_metadata"} - {name for (name,) in tables}:
-                found, hint = f"no table {min(lacking)}", "For other tables, export CSV or Parquet."
+                found = f"no table {min(lacking)}"
+                hint = "For other tables, export CSV or Parquet."
                 raise InputError(self.where, "a database of TFF's clients", found, hint)
             query = "SELECT split_name, client_id, num_examples FROM client_metadata ORDER BY rowid"
             first = 1
@@ -132,7 +134,8 @@ class Database:
                 rowids = self._locate(connection, split).get(client, [])
                 rows = [connection.execute(query, (rowid,)).fetchone() for rowid in sorted(rowids)]
         if len(rows) != size:
-            where, expected = f"{self.where}, client {client!r}", f"the {size} listed examples"
+            where = f"{self.where}, client {client!r}"
+            expected = f"the {size} listed examples"
             raise InputError(where, expected, str(len(rows)), COPY_AGAIN)
         return [message for (message,) in rows]
 

@@ -1,22 +1,38 @@
-"""Where the table in a text file begins, what separates its cells, and whether it has a header."""
+"""CSV and its relatives, as people and spreadsheets save them. Every cell is read as text."""
 
 import csv
 import itertools
 import re
+import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
 from refimpl.data.read_options import ReadOptions, name_key
 from refimpl.data.tables.cells import MISSING_CELLS
+from refimpl.data.tables.sheet import Sheet, check_width, name_columns
 from refimpl.errors import InputError
+from refimpl.extras import require
+from refimpl.files.reading import looks_like
+from refimpl.weights import Array
 
-SPACES = " "  # as a separator, any run of spaces and tabs
+MAX_BYTES = 2**31
+MAX_ROW_BYTES = 2**22
+_NO_ROW = re.compile(r"[\s,;|\x1a]*|```\w*|# .*")  # blank, a Markdown fence or a comment
+
+_SPACES = " "  # as a separator, any run of spaces and tabs
 _SEPARATORS = "\t;|,"  # on a tie the comma loses, since it may be a decimal mark
 _TITLE_LINES = 30  # how far down the table may begin
 _SAMPLE_LINES = 1000  # the rows that its first line is compared with
 _SAMPLE_CHARACTERS = 2**23
 _SAMPLE_CELLS = 100_000
-_COUNTING_HEADER = 5  # a row 0, 1, 2, ... of this length is no coincidence
+_COUNTING_HEADER = 5  # a row 0, 1, 2, ... this long, unlike those below it, is no coincidence
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?")
 _NOT_A_WORD = {*MISSING_CELLS, "none", "-", ".", "inf", "-inf"}
@@ -24,8 +40,95 @@ _NOT_A_WORD = {*MISSING_CELLS, "none", "-", ".", "inf", "-inf"}
 Row = list[str]
 
 
+def read_csv(path: Path, options: ReadOptions) -> Sheet:
+    text = _decode(path)
+    layout = _find_layout(str(path), text, options)
+    check_width(str(path), layout.names)
+    names = [*layout.names, ""] if layout.trailing_separator else layout.names
+    text = text[layout.offset :]
+    if layout.separator == _SPACES:
+        text = "\n".join(" ".join(line.split()) for line in text.splitlines())
+    body = text.encode() + b"\n\n"  # a last, empty row shows that no quote is left open
+    del text
+    table, rows = _parse(path, body, layout.separator, len(names), layout.lines_above)
+    if table.columns[-1][-1].is_valid:
+        hint = "The file may be cut short; otherwise, close or double the quote."
+        raise InputError(f"{path}, row {rows[-1]}", "a closing quote", "the end of the file", hint)
+    columns = name_columns(str(path), names, table.columns)
+    notes = []
+    if not layout.has_header:
+        start = layout.lines_above + 1
+        notes.append(f"There is no header: data begins in row {start}, and columns count from 1.")
+    return Sheet(
+        str(path),
+        columns,
+        rows,
+        point_is_decimal=layout.separator in (",", _SPACES),
+        has_header=layout.has_header,
+        notes=tuple(notes),
+    )
+
+
+def _decode(path: Path) -> str:
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise InputError(str(path), f"at most {MAX_BYTES:,} bytes", f"{size:,}", "Use Parquet.")
+    raw = path.read_bytes()
+    encoding = require("chardet", "tables").detect(raw, max_bytes=size)["encoding"]
+    try:
+        return raw.decode(encoding or "utf-8").removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        found = f"{looks_like(path)}, which is not text at byte {error.start:,}"
+        raise InputError(str(path), "a table as text", found, "Save it as CSV in UTF-8.") from error
+
+
+def _parse(
+    path: Path, body: bytes, separator: str, width: int, lines_above: int
+) -> tuple[pa.Table, Array]:
+    """The rows, with their numbers. A row of the wrong width is an error, never padded or cut."""
+    misfits = []
+
+    def on_other_width(row: Any) -> str:
+        misfits.append(row)
+        return "skip" if _NO_ROW.fullmatch(row.text) else "error"
+
+    try:
+        table = _read_text_cells(body, separator, width, on_other_width)
+    except pa.ArrowInvalid as error:
+        hint = "The file may be cut short, or a cell may hold a separator or a stray quote."
+        if not misfits or _NO_ROW.fullmatch((row := misfits[-1]).text):
+            expected = f"rows of at most {MAX_ROW_BYTES:,} bytes"
+            raise InputError(str(path), expected, f"others ({str(error)[:120]})", hint) from error
+        where = f"{path}, row {lines_above + row.number}"
+        found = f"{row.actual_columns} in {row.text[:80]!r}"
+        raise InputError(where, f"{width} cells, as in the first row", found, hint) from error
+    numbers = np.arange(len(table) + len(misfits)) + lines_above + 1
+    return table, np.delete(numbers, [row.number - 1 for row in misfits])
+
+
+def _read_text_cells(
+    body: bytes, separator: str, width: int, on_other_width: Callable[[Any], str]
+) -> pa.Table:
+    names = [str(position) for position in range(width)]
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(body),
+        # With threads, rows would not know their numbers.
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_ROW_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=on_other_width,
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+
+
 @dataclass(frozen=True)
-class Layout:
+class _Layout:
     separator: str
     names: list[str]  # "1", "2", ... where there is no header
     has_header: bool
@@ -34,7 +137,7 @@ class Layout:
     trailing_separator: bool  # the rows end with one, but the header does not
 
 
-def find_layout(where: str, text: str, options: ReadOptions) -> Layout:
+def _find_layout(where: str, text: str, options: ReadOptions) -> _Layout:
     matches = itertools.islice(_LINE.finditer(text, 0, _SAMPLE_CHARACTERS), _SAMPLE_LINES)
     lines = [match[0] for match in matches]
     separator = _separator(where, lines[: 2 * _TITLE_LINES], options.label)
@@ -58,7 +161,7 @@ def find_layout(where: str, text: str, options: ReadOptions) -> Layout:
             raise InputError(f"{where}, row {number}", expected, "a row of data", hint)
 
     lines_above = first + 1 if has_header else first
-    return Layout(
+    return _Layout(
         separator,
         top if has_header else [str(position + 1) for position in range(len(top))],
         has_header,
@@ -69,7 +172,7 @@ def find_layout(where: str, text: str, options: ReadOptions) -> Layout:
 
 
 def _cells(line: str, separator: str) -> Row:
-    line = " ".join(line.split()) if separator == SPACES else line
+    line = " ".join(line.split()) if separator == _SPACES else line
     try:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     except csv.Error:  # with this separator, the whole line is one enormous cell
@@ -89,8 +192,8 @@ def _separator(where: str, lines: list[str], label: str | None) -> str:
     if score(best)[1]:
         return best
     # Text has spaces too, so they separate cells only where some cells are numbers.
-    if score(SPACES)[1] > 1 and any(map(_is_number, lines[-1].split() + lines[1].split())):
-        return SPACES
+    if score(_SPACES)[1] > 1 and any(map(_is_number, lines[-1].split() + lines[1].split())):
+        return _SPACES
     expected = "cells between commas, semicolons, tabs, bars or spaces"
     raise InputError(where, expected, repr("".join(lines)[:60]), "Save the table as CSV.")
 
@@ -107,11 +210,10 @@ def _row_naming(rows: list[Row], label: str | None) -> int | None:
 
 def _first_row(rows: list[Row]) -> int:
     """The first line below the titles. A broken row is no title: it is refused, not skipped."""
-    filled = sorted(_filled(row) for row in rows if len(row) > 1)
-    usual = filled[len(filled) // 2]
+    width = Counter(len(row) for row in rows if len(row) > 1).most_common(1)[0][0]
     for number, row in enumerate(rows[:_TITLE_LINES]):
-        is_title = 2 * _filled(row) <= usual and not (row and _is_number(row[0]))
-        if len(row) > 1 and not is_title:
+        is_short = _filled(row) <= 1 or 2 * len(row) <= width
+        if len(row) > 1 and (not is_short or any(map(_is_number, row[:1]))):
             return number
     return next(number for number, row in enumerate(rows) if len(row) > 1)
 
@@ -132,9 +234,11 @@ def _is_header(where: str, top: Row, below: list[Row], label: str | None) -> boo
             repeats += 1
 
     by_position = label is not None and label.isdecimal() and 1 <= int(label) <= len(top)
-    like_data = bool(numbers and repeats) or 2 * repeats >= len(top)
+    present = sum(cell.lower() not in _NOT_A_WORD for cell in top)
+    like_data = bool(numbers and repeats) or 2 * repeats >= present
     if _counts_up(top):  # as pandas names columns that had no names
-        if len(top) >= _COUNTING_HEADER:
+        fits_below = all(any(row[i] == cell for row in rows) for i, cell in enumerate(top))
+        if len(top) >= _COUNTING_HEADER and top[0] != "1" and not fits_below:
             return True
     elif words:
         if not (numbers and by_position):
@@ -164,7 +268,7 @@ def _holds(row: Row, name: str | None) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
+    return bool(_NUMBER.fullmatch(unicodedata.normalize("NFKC", cell)))
 
 
 def _filled(row: Row) -> int:
