@@ -84,6 +84,8 @@ def test_faults_that_come_together_are_each_named(model, first, second, third, f
         else:
             pairs = plant(kind, model, observed, rng)
         assume(pairs is not None)
+        if third == "missing-arrays" and kind == "scaled":  # not only the arrays that get lost
+            assume(any("moving" not in n and array is not observed[n] for n, array in pairs))
         observed = dict(pairs)
     report = ri.diff(*FORMS[form](model, arrays, pairs))
     assert report.verdict == "different"

@@ -28,7 +28,8 @@ def open_hdf5(path: FilePath, content: bytes | None = None) -> Iterator[dict[str
 def read_datasets(path: FilePath, datasets: Mapping[str, Any]) -> dict[str, Array]:
     claimed = 0
     for name, dataset in datasets.items():
-        where, hint = f"{path}, {name}", "Keras does not write this; save the model again."
+        where = f"{path}, {name}"
+        hint = "Keras does not write this; save the model again."
         if dataset.external or dataset.is_virtual:
             raise InputError(where, "values in this file", "a reference to another file", hint)
         if dataset.dtype.kind not in "fiub" and not _is_bfloat16(dataset):

@@ -70,48 +70,51 @@ def _listed(group: Any, attribute: str) -> list[str]:
 
 
 def _legacy_layers(nodes: dict[str, Any], root: str, known: list[str]) -> tuple[Layers, bool]:
+    """The layers of an .h5 file, and whether their order is certain.
+
+    Each group is a layer or an inner model. `known` has the architecture's layer names, in order.
+    """
     layers: Layers = {}
     ordered = True
     for name in _listed(nodes[root], "layer_names"):
         group = f"{root}/{name}".lstrip("/")
-        inner: Layers = collections.defaultdict(dict)
+        scopes: Layers = collections.defaultdict(dict)
         for weight in _listed(nodes[group], "weight_names"):
             scope, _, leaf = weight.removesuffix(":0").rpartition("/")
-            inner[scope][leaf] = nodes[f"{group}/{weight}"]
-        own = {scope: scope.rpartition("/")[2] for scope in inner}
-        if len(inner) == 1:
-            own = {
-                scope: n if n in known and name not in known else name for scope, n in own.items()
-            }
-        elif set(own.values()) <= set(known):  # a nested model lists its frozen layers last
-            own = dict(sorted(own.items(), key=lambda item: known.index(item[1])))
+            scopes[scope][leaf] = nodes[f"{group}/{weight}"]
+        layer_of = {scope: scope.rpartition("/")[2] for scope in scopes}
+        all_known = set(layer_of.values()) <= set(known)
+        if len(scopes) == 1:
+            is_inner_model = all_known and name not in known
+            layer_of = layer_of if is_inner_model else dict.fromkeys(scopes, name)
+        elif all_known:  # an inner model lists its frozen layers last
+            layer_of = dict(sorted(layer_of.items(), key=lambda item: known.index(item[1])))
         else:
             ordered = False
-        for scope, layer in own.items():
-            layers[f"{group}/{scope}" if layer in layers else layer] = inner[scope]
+        for scope, layer in layer_of.items():
+            layers[f"{group}/{scope}" if layer in layers else layer] = scopes[scope]
     return layers, ordered
 
 
 def _numbered_layers(nodes: dict[str, Any], places: dict[str, str]) -> tuple[Layers, bool]:
+    """The layers of a .weights.h5 file, and whether `places` gave their order."""
     groups: Layers = collections.defaultdict(dict)
-    recorded = {}
+    recorded_names = {}
     for path in sorted(nodes, key=natural_key):
         # Some versions of Keras join these names with backslashes on Windows.
         plain = path.replace("\\", "/").replace(KERAS_2_LAYERS, "layers")
-        if (found := re.fullmatch(r"(?:(.+)/)?vars/(\d+)", plain)) and not _TRAINING_STATE.search(
-            plain
-        ):
+        found = re.fullmatch(r"(?:(.+)/)?vars/(\d+)", plain)
+        if found and not _TRAINING_STATE.search(plain):
             place = found[1] or "model"
             groups[place][found[2]] = nodes[path]
             short = re.sub("(^|(?<=/))layers/", "", place)
-            recorded[place] = str(nodes[path.rpartition("/")[0]].attrs.get("name", short))
+            recorded_names[place] = str(nodes[path.rpartition("/")[0]].attrs.get("name", short))
     ordered = groups.keys() <= places.keys()
-    names = {place: places[place] for place in places if place in groups} if ordered else recorded
+    names = {place: places[place] for place in places if place in groups}
     layers: Layers = {}
-    for place, name in names.items():
+    for place, name in (names if ordered else recorded_names).items():
         kind = re.sub(r"_\d+$", "", place.rpartition("/")[2])
-        weights = _WEIGHT_NAMES.get((kind, len(groups[place])), groups[place])
-        layers[place if name in layers else name] = dict(
-            zip(weights, groups[place].values(), strict=True)
-        )
+        weight_names = _WEIGHT_NAMES.get((kind, len(groups[place])), groups[place])
+        datasets = dict(zip(weight_names, groups[place].values(), strict=True))
+        layers[place if name in layers else name] = datasets
     return layers, ordered

@@ -95,11 +95,12 @@ def _flattened_rows(model: Model) -> dict[str | None, Array]:
 
     Keras flattens (height, width, channels), and PyTorch (channels, height, width).
     """
-    rows, order = {}, None
+    rows = {}
+    order = None
     for layer, before, after in zip(model.layers, model.shapes, model.shapes[1:], strict=False):
         if isinstance(layer, layers.Flatten | layers.Reshape) and before != after:
             if _order_matters(after) or (_order_matters(before) and len(after) > 1):
-                raise _no_twin(layer, f"a reshape from {before} to {after}")
+                raise _differs_in_pytorch(layer, f"a reshape from {before} to {after}")
             if _order_matters(before):
                 height, width, channels = before
                 positions = np.arange(math.prod(before)).reshape(channels, height, width)
@@ -107,7 +108,7 @@ def _flattened_rows(model: Model) -> dict[str | None, Array]:
                 continue
         if order is not None:
             if isinstance(layer, layers.GroupNormalization | layers.Reshape) and len(before) == 1:
-                raise _no_twin(layer, f"{type(layer).__name__} on a flattened image")
+                raise _differs_in_pytorch(layer, f"{type(layer).__name__} on a flattened image")
             rows[layer.name] = order
         if isinstance(layer, layers.Dense):
             order = None
@@ -118,6 +119,6 @@ def _order_matters(shape: Shape) -> bool:
     return len(shape) == 3 and 1 < shape[-1] < math.prod(shape)
 
 
-def _no_twin(layer: layers.Layer, found: str) -> InputError:
+def _differs_in_pytorch(layer: layers.Layer, found: str) -> InputError:
     hint = "PyTorch puts channels first, so it would compute something else; convert by hand."
-    return InputError(f"layer {layer.name}", "a layer with a twin in PyTorch", found, hint)
+    return InputError(f"layer {layer.name}", "a layer that PyTorch computes alike", found, hint)

@@ -111,7 +111,8 @@ def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 def read_json_member(archive: zipfile.ZipFile, name: str) -> Any:
     """Only compressed JSON has a limit: stored, it costs no more than the file's size suggests."""
-    member, where = archive.getinfo(name), str(archive.filename)
+    member = archive.getinfo(name)
+    where = str(archive.filename)
     if member.file_size > member.compress_size:
         check_json_size(where, member.file_size)
     return parse_json(where, read_member(archive, name))
