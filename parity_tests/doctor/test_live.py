@@ -242,6 +242,20 @@ def test_labels_that_do_not_fit_the_loss_hide_no_other_fault(live, name, one_hot
     assert places == ([] if fits else [("input_spec",), ("client 0",)])
 
 
+@pytest.mark.parametrize("reduction", ["auto", "sum"])
+@pytest.mark.parametrize("outputs", [2, 3, 16, 32])
+@pytest.mark.parametrize(
+    "loss", [ri.MeanSquaredError(), ri.BinaryCrossentropy(True), ri.CategoricalCrossentropy(True)]
+)
+def test_losses_that_are_linear_in_one_hot_labels_are_told_apart(live, loss, outputs, reduction):
+    name = type(loss).__name__
+    keras_loss = getattr(live.tf.keras.losses, name)(**vars(loss), reduction=reduction)
+    x, y = live.cohort()[0][0].values()
+    model = flat(live, live.layers.Dense(outputs))
+    (cause,) = live.tb.doctor(model, [[(x, y)]], loss=keras_loss).causes
+    assert cause.evidence.startswith(f"{name} takes {outputs} values a row")
+
+
 def test_a_model_that_cannot_run_on_its_input_spec_gets_a_report(live):
     spec = (live.tf.TensorSpec([None, 784]), live.SPEC["y"])
     report = live.tb.doctor(lambda: live.wrapped(flat(live, live.layers.Dense(10)), spec=spec))

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -16,6 +15,7 @@ from refimpl.checking.findings import Cause
 from refimpl.data.cohorts import LazyClients
 from refimpl.descriptions.losses import SparseCategoricalCrossentropy
 from refimpl.errors import InputError, brief
+from refimpl.weights import WeightsLike
 from tff_backend.forking import check_not_forked
 from tff_backend.inspection import forward_pass
 from tff_backend.inspection.forward_pass import ForwardPass, KerasLoss, restoring
@@ -31,7 +31,7 @@ _models = tff.learning.models
 def doctor(
     model: LiveModel | Callable[[], LiveModel],
     clients: Clients | tff.simulation.datasets.ClientData | None = None,
-    weights: Any = None,
+    weights: WeightsLike | None = None,
     *,
     loss: KerasLoss | None = None,
     client_optimizer: tff.learning.optimizers.Optimizer | None = None,
@@ -127,7 +127,7 @@ def _check_optimizer(optimizer: object) -> tff.learning.optimizers.Optimizer:
     return optimizer
 
 
-def _start_from(weights: Any, model: Any) -> None:
+def _start_from(weights: WeightsLike, model: LiveModel) -> None:
     variables = in_keras_order(model)
     for variable, array in zip(variables, arrays_for(model, variables, weights), strict=True):
         variable.assign(tf.cast(array, variable.dtype))

@@ -34,7 +34,10 @@ def identify_loss(
     """The loss that changes with the labels as the model's does. Any penalty cancels out."""
     forward = working.forward
     rows = len(working.x)
-    labels = [forward.labels(rows, max(outputs, 2), first=1), forward.labels(rows)]
+    # Between two one-hot labels, squared error and cross-entropy can change by the same amount.
+    # Between one-hot and all zeros they cannot.
+    counting = forward.labels(rows, max(outputs, 2), first=1)
+    labels = [counting, tf.zeros_like(counting)]
     rng = np.random.default_rng(0)
     with restoring(working.variables):
         for variable in weights:  # at zeros, all the losses agree

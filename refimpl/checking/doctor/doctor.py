@@ -1,6 +1,6 @@
 """`refimpl.doctor`: finds the faults of a model and its data before training."""
 
-from typing import Any, get_args
+from typing import get_args
 
 from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND
 from refimpl.checking.doctor.numpy_model import NumpyModel
@@ -13,18 +13,19 @@ from refimpl.descriptions.recipes import FedAvg, FedProx, Recipe
 from refimpl.engine.initial_weights import initial_weights
 from refimpl.errors import check_kind
 from refimpl.files.weights import check_weights
+from refimpl.weights import WeightsLike
 
 
 def doctor(
     model: Model | Recipe,
     clients: Clients | None = None,
-    weights: Any = None,
+    weights: WeightsLike | None = None,
     *,
     trial_clients: int = TRIAL_CLIENTS,
 ) -> DoctorReport:
     """What will go wrong if this model, or recipe, trains on these clients from these weights.
 
-    `clients` is a mapping or a list, of `Examples` or of (x, y) batches. Every example is read,
+    `clients` is a mapping or a list, of `Examples` or of batches. Every example is read,
     and the first `trial_clients` clients are trained for one round.
 
     >>> from refimpl import Dense
