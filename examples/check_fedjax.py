@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 # FedJAX 0.0.17 still calls these two aliases, which JAX has dropped.
-jax.tree_map, jax.tree_leaves = jax.tree.map, jax.tree.leaves
+jax.tree_map = jax.tree.map
+jax.tree_leaves = jax.tree.leaves
 
 import fedjax  # noqa: E402
 
@@ -32,7 +33,8 @@ datasets = {
 batching = fedjax.ShuffleRepeatBatchHParams(batch_size=20, seed=0)
 cohort = {name: list(data.shuffle_repeat_batch(batching)) for name, data in datasets.items()}
 
-client, server = fedjax.optimizers.sgd(0.1), fedjax.optimizers.sgd(1.0, momentum=0.9)
+client = fedjax.optimizers.sgd(0.1)
+server = fedjax.optimizers.sgd(1.0, momentum=0.9)
 fed_avg = fedjax.algorithms.fed_avg.federated_averaging(jax.grad(loss), client, server, batching)
 clients = [(name.encode(), data, jax.random.PRNGKey(0)) for name, data in datasets.items()]
 

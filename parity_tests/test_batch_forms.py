@@ -190,3 +190,33 @@ def test_record_doctor_and_probe_follow_the_structure_that_a_model_declares(form
 def test_record_refuses_what_the_process_cannot_take(batch, words):
     with pytest.raises(ri.InputError, match=words):
         recorded([batch])
+
+
+@pytest.mark.tff
+def test_record_gives_a_process_every_field_that_it_declares():
+    tb, tf, tff = live()
+    data = dataset(collections.OrderedDict(id=np.float32([1, 2, 3, 4, 5]), x=X, y=Y))
+    state_type = tff.FederatedType([tff.TensorType(np.float32, [1])], tff.SERVER)
+    fields = [
+        (name, tff.TensorType(spec.dtype.as_numpy_dtype, spec.shape.as_list()))
+        for name, spec in data.element_spec.items()
+    ]
+    data_type = tff.SequenceType(collections.OrderedDict(fields))
+
+    @tff.tensorflow.computation(data_type)
+    def sum_of_ids(batches):
+        return [
+            batches.reduce(tf.zeros(1), lambda total, batch: total + tf.reduce_sum(batch["id"]))
+        ]
+
+    @tff.federated_computation
+    def initialize():
+        return tff.federated_value([np.zeros(1, np.float32)], tff.SERVER)
+
+    @tff.federated_computation(state_type, tff.FederatedType(data_type, tff.CLIENTS))
+    def next_fn(state, clients):
+        return tff.federated_sum(tff.federated_map(sum_of_ids, clients))
+
+    (only,) = tb.record(tff.templates.IterativeProcess(initialize, next_fn), [[data]]).rounds
+    assert only.weights[0].tolist() == [15]
+    assert values(only.cohort[0]) == values(PLAIN)
