@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import refimpl as ri
-from refimpl.cli.data_options import DataOptions
+from refimpl.data.federation import DataOptions
 
 
 @dataclass(frozen=True)
