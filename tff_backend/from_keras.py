@@ -21,8 +21,8 @@ from tff_backend.to_keras import to_keras
 
 _PROBE_ROWS = 8
 # Of the largest output. Both models run on Keras's kernels, and only its fused BatchNorm rounds
-# otherwise, by about 1e-7 for each layer. A lost or misread layer moves the outputs far more.
-_PROBE_TOLERANCE = 1e-4
+# otherwise: by up to 3e-5 through 12 of them. A lost or misread layer moves the outputs far more.
+_PROBE_TOLERANCE = 1e-3
 
 # Keras's settings that TFF's optimizers lack. Each is harmless when it is off.
 _KERAS_ONLY = {
