@@ -1,4 +1,4 @@
-"""What a matching `check` costs beside training: `python benchmarks/check.py`. The target is 2x."""
+"""What `check` of a correct run costs beside training: `python benchmarks/check.py`."""
 
 import time
 
@@ -9,7 +9,7 @@ import refimpl as ri
 ROUNDS = {"softmax": 50, "mlp": 20, "tiny-clients": 10, "story000": 12, "story003": 3}
 
 
-def measure(name: str) -> tuple[float, float, str, int]:
+def measure(name: str) -> tuple[float, float, str]:
     """The run has each batch's rows reversed, so it rounds, and turns ties, as another would."""
     recipe, cohort = WORKLOADS[name].recipe(), WORKLOADS[name].cohort()
     backwards = [[(x[::-1].copy(), y[::-1].copy()) for x, y in client] for client in cohort]
@@ -24,15 +24,12 @@ def measure(name: str) -> tuple[float, float, str, int]:
     check = ri.check
     began = time.perf_counter()
     report = check(trace)
-    flips = sum(each.flips for each in report.rounds)
-    return training, time.perf_counter() - began, report.verdict, flips
+    return training, time.perf_counter() - began, report.verdict
 
 
 if __name__ == "__main__":
-    print(
-        f"{'workload':14}{'rounds':>7}{'train s':>9}{'check s':>9}{'ratio':>7}{'flips':>7}  verdict"
-    )
+    print(f"{'workload':14}{'rounds':>7}{'train s':>9}{'check s':>9}{'ratio':>7}  verdict")
     for name, rounds in ROUNDS.items():
-        training, checking, verdict, flips = measure(name)
+        training, checking, verdict = measure(name)
         times = f"{training:9.2f}{checking:9.2f}{checking / training:7.2f}"
-        print(f"{name:14}{rounds:7}{times}{flips:7}  {verdict}", flush=True)
+        print(f"{name:14}{rounds:7}{times}  {verdict}", flush=True)

@@ -234,7 +234,9 @@ class LinearRun:
                 a.learning_rate * (share - a.target_quantile)
             )
         self.measurements[f"{name}_norm"] = bound
-        self.measurements[aggregator.count_name] = sum(norm > bound for norm in norms)
+        self.measurements["clipped_count" if name == "clipping" else "zeroed_count"] = sum(
+            norm > bound for norm in norms
+        )
         shrunk = bound if name == "clipping" else 0
         deltas = [d * shrunk / n if n > bound else d for d, n in zip(deltas, norms, strict=True)]
         return self.aggregate(aggregator.inner, deltas, counts)

@@ -1,6 +1,7 @@
 """The backends share descriptions and never arithmetic, and imports run one way."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +28,10 @@ LEVELS = {
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    """All that can run, inside functions too."""
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -52,6 +56,23 @@ def test_imports_run_one_way_and_only_commands_know_of_tensorflow():
             )
             wrong += [f"{path.name}: {name}"] * (upward or foreign)
     assert wrong == []
+
+
+def test_imports_form_no_cycle():
+    paths = [
+        path for package in ("refimpl", "tff_backend") for path in (ROOT / package).rglob("*.py")
+    ]
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in paths
+    }
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        - {module}
+        for module, path in modules.items()
+    }
+    assert "refimpl.engine.objective" in graph["refimpl.engine.fedavg"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises an error that names the cycle
 
 
 def test_the_library_and_train_load_no_tensorflow():

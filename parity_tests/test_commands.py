@@ -155,5 +155,5 @@ def test_parity_matches(dtype, tmp_path):
 
 @pytest.mark.tff
 def test_parity_fails_when_the_engine_is_wrong(monkeypatch):
-    monkeypatch.setattr("refimpl.engine.client.client_weight", lambda *_: 1.0)
+    monkeypatch.setattr("refimpl.engine.fedavg.Round.weight_of", lambda *_: 1.0)
     assert "MISMATCH" in refimpl("parity", *SMALL, "--rounds", 1, status=1)

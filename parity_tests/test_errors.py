@@ -114,7 +114,7 @@ class LSTM: ...
         (lambda: ri.Dense(2, kernel_initializer="orthogonal"), ["'orthogonal'"]),
         (lambda: ri.Conv2D(1, 3, 2, dilation_rate=2), ["strides or dilation"]),
         (lambda: ri.Dropout(1.0), ["below 1"]),
-        (lambda: ri.Adam(0.1, epsilon=0), ["above 0"]),
+        (lambda: ri.Adam(0.1, epsilon=-1e-7), ["at least 0"]),
         (lambda: ri.PiecewiseConstantDecay([2, 1], [1, 2, 3]), ["rising"]),
         (lambda: ri.PerBatch(lambda step: 0.1), ["Python function"]),
         (lambda: ri.Clipping(1.0, ri.Clipping(2.0)), ["one Clipping"]),

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import refimpl as ri
 from parity_tests.files.samples import same_arrays, weights_of
-from refimpl.files.weights import check_weights, copy_weights
+from refimpl.files.weights import check_weights
 
 # Equal layers, statistics in the middle and a frozen layer: shapes alone place no array.
 MODEL = ri.Model(
@@ -172,7 +172,7 @@ ENTRY_POINTS = {
     "diff": lambda weights, _: [ri.diff(WEIGHTS, weights).ok],
     "save_model": through_a_file,
     "load_weights": lambda weights, _: ri.load_weights(weights, MODEL),
-    "a copy without a model": lambda weights, _: check_weights(MODEL, copy_weights("w", weights)),
+    "Trace": lambda weights, _: check_weights(MODEL, ri.Trace(weights).initial_weights),
 }
 LIVE_ENTRY_POINTS = {
     "TFF initialize": lambda weights, _: tb().TffBackend(RECIPE).initialize(weights).weights,

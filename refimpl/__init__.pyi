@@ -73,9 +73,9 @@ from .descriptions.schedules import (
     PerBatch as PerBatch,
     PiecewiseConstantDecay as PiecewiseConstantDecay,
 )
+from .engine.backend import NumpyBackend as NumpyBackend
 from .engine.inference import predict as predict
 from .engine.initial_weights import initial_weights as initial_weights
-from .engine.numpy_backend import NumpyBackend as NumpyBackend
 from .errors import InputError as InputError
 from .files.checkpoints import (
     load_checkpoint as load_checkpoint,

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from refimpl.descriptions.recipes import Recipe
 from refimpl.display import Displayed
-from refimpl.weights import Array, Weights
+from refimpl.weights import Array, Weights, WeightsLike
 
 Batch = tuple[Array, Array]  # (x, y)
 Cohort = Mapping[Any, Iterable[Batch]] | Iterable[Iterable[Batch]]  # in a list, ids are positions
@@ -65,7 +65,7 @@ class Evaluation(Displayed):
 class Backend(Protocol):
     recipe: Recipe
 
-    def initialize(self, weights: Any = None) -> State:
+    def initialize(self, weights: WeightsLike | None = None) -> State:
         """The state before round 0, from a copy of `weights` or from the recipe's seed."""
 
     def next(self, state: State, cohort: Cohort) -> RoundResult:
@@ -77,5 +77,5 @@ class Backend(Protocol):
     def server_update(self, state: State, updates: Iterable[ClientUpdate]) -> RoundResult:
         """The second half: aggregate the updates and take the server's step."""
 
-    def evaluate(self, weights: State | Weights, cohort: Cohort) -> Evaluation:
+    def evaluate(self, weights: WeightsLike, cohort: Cohort) -> Evaluation:
         """Federated evaluation."""

@@ -12,9 +12,10 @@ class Displayed:
     """Reports define their own `__rich__`. Users' text goes in as `Text`, never as markup."""
 
     def __rich__(self) -> Any:
-        from refimpl.summaries import summary  # it imports the records that inherit from here
+        from refimpl.summaries import SUMMARIES  # it loads rich, which is slow
 
-        return summary(self)
+        kind = next(kind for kind in type(self).__mro__ if kind.__name__ in SUMMARIES)
+        return SUMMARIES[kind.__name__](self)
 
     def _recorded(self) -> Any:
         from rich.console import Console  # a tenth of a second that most programs never need

@@ -57,8 +57,11 @@ def check_choice(where: str, value: Any, choices: Collection[Any]) -> Any:
     return value
 
 
-def check_kind(where: str, value: Any, kinds: tuple[type, ...], hint: str) -> Any:
-    if not isinstance(value, kinds):
+def check_kind(
+    where: str, value: Any, kinds: tuple[type, ...], hint: str, *, exact: bool = False
+) -> Any:
+    """`exact` refuses a subclass. That of a description could hold what no backend would read."""
+    if not (type(value) in kinds if exact else isinstance(value, kinds)):
         expected = "one of refimpl's " + ", ".join(kind.__name__ for kind in kinds)
         kind = value if isinstance(value, type) else type(value)
         found = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")

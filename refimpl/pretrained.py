@@ -15,7 +15,7 @@ from refimpl.descriptions.losses import Loss
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.preprocessing import Scaling
 from refimpl.descriptions.recipes import FedAvg
-from refimpl.engine.numpy_backend import NumpyBackend
+from refimpl.engine.backend import NumpyBackend
 from refimpl.errors import InputError
 from refimpl.weights import Weights
 

@@ -1,10 +1,11 @@
 """How models, weights and a round's records look in `print()` and in a notebook."""
 
+from __future__ import annotations
+
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich import box
@@ -12,25 +13,21 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from refimpl.backend import ClientUpdate, Evaluation, RoundResult, State
 from refimpl.descriptions.fields import Description
-from refimpl.descriptions.model import Model
-from refimpl.weights import Array, Weights
+from refimpl.text import listing
+
+if TYPE_CHECKING:  # these records show themselves through this module
+    from refimpl.backend import ClientUpdate, Evaluation, RoundResult, State
+    from refimpl.descriptions.model import Model
+    from refimpl.weights import Array, Weights
 
 MAX_ROWS = 40
 
 
-@functools.singledispatch
-def summary(record: Any) -> Any:
-    """A rich renderable of bounded length."""
-    raise TypeError(f"there is no summary of a {type(record).__name__}")
-
-
-@summary.register
 def _model(model: Model) -> Any:
     sizes = dict.fromkeys((layer.name for layer in model.layers), 0)
     for parameter in model.parameters:
-        sizes[parameter.name.rpartition("/")[0]] += parameter.size
+        sizes[parameter.layer] += parameter.size
     rows = [
         (layer.name, short(layer), shape, f"{sizes[layer.name]:,}")
         for layer, shape in zip(model.layers, model.shapes[1:], strict=True)
@@ -41,7 +38,6 @@ def _model(model: Model) -> Any:
     return Group(Text(title), _table(["name", "layer", "output"], ["weights"], rows, len(rows)))
 
 
-@summary.register
 def _weights(weights: Weights) -> Any:
     rows = (
         (name, "×".join(map(str, a.shape)), a.dtype, *_spread(a)) for name, a in weights.items()
@@ -51,7 +47,6 @@ def _weights(weights: Weights) -> Any:
     )
 
 
-@summary.register
 def _state(state: State) -> Any:
     lines = [f"State before round {state.round}"]
     for owner, optimizer in [("server", state.server_optimizer), ("base", state.base_optimizer)]:
@@ -61,18 +56,16 @@ def _state(state: State) -> Any:
             )
     if state.estimates:
         lines.append(f"norm estimates: {_pairs(state.estimates)}")
-    return Group(Text("\n".join(lines)), summary(state.weights))
+    return Group(Text("\n".join(lines)), _weights(state.weights))
 
 
-@summary.register
 def _update(update: ClientUpdate) -> Any:
     title = f"Update of client {update.client!r}, with weight {update.weight:g}"
     title += ", DROPPED because its delta was not finite" if update.dropped else ""
     lines = [title, f"training: {_pairs(update.metrics)}", "delta (start minus end):"]
-    return Group(Text("\n".join(lines)), summary(update.delta))
+    return Group(Text("\n".join(lines)), _weights(update.delta))
 
 
-@summary.register
 def _result(result: RoundResult) -> Any:
     rates = {"client": result.client_learning_rate, "server": result.server_learning_rate}
     facts = {
@@ -89,12 +82,22 @@ def _result(result: RoundResult) -> Any:
     return Text("\n".join([title, *(f"  {name}: {fact}" for name, fact in facts.items() if fact)]))
 
 
-@summary.register
 def _evaluation(evaluation: Evaluation) -> Any:
     names, clients = list(evaluation.pooled), evaluation.clients
     rows = ((client, *(_number(own[name]) for name in names)) for client, own in clients.items())
     title = Text(f"Evaluation, pooled: {_pairs(evaluation.pooled)}")
     return Group(title, _table(["client"], names, rows, len(clients)))
+
+
+# By the name of the record's class. Each gives a rich renderable of bounded length.
+SUMMARIES: dict[str, Callable[[Any], Any]] = {
+    "Model": _model,
+    "Weights": _weights,
+    "State": _state,
+    "ClientUpdate": _update,
+    "RoundResult": _result,
+    "Evaluation": _evaluation,
+}
 
 
 def short(description: Any) -> str:
@@ -145,6 +148,5 @@ def _pairs(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {_number(value)}" for name, value in values.items())
 
 
-def _some(clients: Sequence[object], limit: int = 10) -> str:
-    more = f" and {len(clients) - limit:,} more" if len(clients) > limit else ""
-    return ", ".join(map(repr, clients[:limit])) + more
+def _some(clients: Sequence[object]) -> str:
+    return listing([repr(client) for client in clients], 10)

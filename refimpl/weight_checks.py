@@ -8,9 +8,8 @@ import numpy as np
 
 from refimpl.backend import ClientUpdate, Metrics, OptimizerState, State
 from refimpl.descriptions.aggregators import initial_estimates
-from refimpl.descriptions.losses import MeanSquaredError
 from refimpl.descriptions.model import Model, Parameter
-from refimpl.descriptions.optimizers import Optimizer, slot_names
+from refimpl.descriptions.optimizers import Optimizer
 from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.errors import InputError, brief, check_count, check_kind, check_number
 from refimpl.weight_reading.holders import unpack
@@ -37,12 +36,9 @@ def _is_as_described(array: Any, parameter: Parameter, dtype: str) -> bool:
 def check_state(recipe: Recipe, state: Any) -> State:
     check_kind("state", state, (State,), "Pass backend.initialize(), or a result's .state.")
     _check_keys("state.estimates", state.estimates, initial_estimates(recipe.aggregator))
-    optimizers = {"server_optimizer": recipe.server_optimizer}
-    if isinstance(recipe, MimeLite):
-        optimizers["base_optimizer"] = recipe.base_optimizer
     checked = {
         name: _check_slots(f"state.{name}", getattr(state, name), optimizer, recipe.model)
-        for name, optimizer in optimizers.items()
+        for name, optimizer in recipe.kept_optimizers.items()
     }
     weights = check_arrays("weights", state.weights, recipe.model.parameters, recipe.model.dtype)
     return replace(state, weights=weights, **checked)
@@ -57,11 +53,11 @@ def _check_keys(where: str, found: Iterable[str], expected: Iterable[str]) -> No
 def _check_slots(
     where: str, state: OptimizerState, optimizer: Optimizer, model: Model
 ) -> OptimizerState:
-    _check_keys(where, state.slots, slot_names(optimizer))
+    _check_keys(where, state.slots, optimizer.slots)
     trainable = model.with_role("trainable")
     slots = {
         name: check_arrays(where, state.slots[name], trainable, model.dtype)
-        for name in slot_names(optimizer)
+        for name in optimizer.slots
     }
     return OptimizerState(state.steps, slots)
 
@@ -87,7 +83,7 @@ def check_update(recipe: Recipe, update: Any) -> ClientUpdate:
 
 def _check_metrics(recipe: Recipe, where: str, metrics: Any) -> Metrics:
     """A round's metrics are the clients' means, pooled by their counts, so none can be left out."""
-    means = ["loss"] if isinstance(recipe.loss, MeanSquaredError) else ["loss", "accuracy"]
+    means = ["loss", "accuracy"] if recipe.loss.has_accuracy else ["loss"]
     counts = ["num_examples", "num_batches"]
     if not isinstance(metrics, Mapping) or not metrics.keys() >= {*means, *counts}:
         placeholder = dict.fromkeys(means, 0.0) | dict.fromkeys(counts, 1)

@@ -2,13 +2,21 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow_federated as tff
 
-from refimpl.descriptions.aggregators import AdaptiveNorm, Clipping, Mean, unwrap
+from refimpl.descriptions.aggregators import (
+    AdaptiveNorm,
+    Aggregator,
+    Clipping,
+    Mean,
+    Zeroing,
+    built_in_parts,
+)
+from refimpl.descriptions.fields import implementation
 from refimpl.descriptions.recipes import Recipe
 from tff_backend.gathering import Gathering
 
@@ -21,46 +29,75 @@ def mean_factory(recipe: Recipe) -> Any:
 
 
 def tff_aggregator(recipe: Recipe) -> Any:
-    """For a user's rule, the guarded deltas come back unsummed, as the innermost state."""
-    guards, centre = unwrap(recipe.aggregator)
-    factory = mean_factory(recipe) if isinstance(centre, Mean) else Gathering()
-    for guard in reversed(guards):
-        norm: Any = guard.norm
-        if isinstance(norm, AdaptiveNorm):
-            estimator = tff.aggregators.PrivateQuantileEstimationProcess
-            norm = estimator.no_noise(**dataclasses.asdict(norm))
-        if isinstance(guard, Clipping):
-            factory = tff.aggregators.clipping_factory(norm, factory)
-        else:
-            factory = tff.aggregators.zeroing_factory(norm, factory, float(guard.norm_order))
-    return factory
+    return _factory(recipe.aggregator, recipe)
 
 
-def write_estimates(recipe: Recipe, tff_state: Any, estimates: Mapping[str, float]) -> None:
-    for guard in unwrap(recipe.aggregator)[0]:
-        if guard.name in estimates:
-            query, *rest = tff_state[f"{guard.name}_norm"]
-            query = query._replace(current_estimate=np.float32(estimates[guard.name]))
-            tff_state[f"{guard.name}_norm"] = (query, *rest)
-        tff_state = tff_state["inner_agg"]
+def _factory(description: Aggregator, recipe: Recipe) -> Any:
+    """For a user's rule, the deltas come back unsummed, as the innermost state."""
+    if callable(description):
+        return Gathering()
+    return implementation(FACTORIES, description, "TffBackend")(description, recipe)
 
 
-def read_estimates(recipe: Recipe, tff_state: Any) -> tuple[dict[str, float], Any]:
-    """The adaptive guards' estimates, and the state of what the guards wrap."""
-    estimates = {}
-    for guard in unwrap(recipe.aggregator)[0]:
-        if isinstance(guard.norm, AdaptiveNorm):
-            estimates[guard.name] = float(tff_state[f"{guard.name}_norm"][0].current_estimate)
-        tff_state = tff_state["inner_agg"]
-    return estimates, tff_state
+def _clipping(settings: Clipping, recipe: Recipe) -> Any:
+    return tff.aggregators.clipping_factory(_bound(settings.norm), _factory(settings.inner, recipe))
+
+
+def _zeroing(settings: Zeroing, recipe: Recipe) -> Any:
+    inner = _factory(settings.inner, recipe)
+    return tff.aggregators.zeroing_factory(_bound(settings.norm), inner, float(settings.norm_order))
+
+
+def _bound(norm: float | AdaptiveNorm) -> Any:
+    if not isinstance(norm, AdaptiveNorm):
+        return norm
+    return tff.aggregators.PrivateQuantileEstimationProcess.no_noise(**dataclasses.asdict(norm))
+
+
+FACTORIES: dict[type, Callable[[Any, Recipe], Any]] = {
+    Mean: lambda settings, recipe: mean_factory(recipe),
+    Clipping: _clipping,
+    Zeroing: _zeroing,
+}
+
+
+def _levels(tff_state: Any) -> Iterator[Any]:
+    """TFF keeps the state of a wrapped aggregator inside that of its wrapper."""
+    yield tff_state
+    if isinstance(tff_state, Mapping) and "inner_agg" in tff_state:
+        yield from _levels(tff_state["inner_agg"])
+
+
+def write_estimates(tff_state: Any, estimates: Mapping[str, float]) -> None:
+    for name, level in _holders(tff_state, estimates):
+        query, *rest = level[f"{name}_norm"]
+        level[f"{name}_norm"] = query._replace(current_estimate=np.float32(estimates[name])), *rest
+
+
+def read_estimates(tff_state: Any, names: Collection[str]) -> dict[str, float]:
+    holders = _holders(tff_state, names)
+    return {name: float(level[f"{name}_norm"][0].current_estimate) for name, level in holders}
+
+
+def _holders(tff_state: Any, names: Collection[str]) -> list[tuple[str, Any]]:
+    levels = [level for level in _levels(tff_state) if isinstance(level, Mapping)]
+    return [(name, level) for level in levels for name in names if f"{name}_norm" in level]
+
+
+def innermost_state(tff_state: Any) -> Any:
+    return list(_levels(tff_state))[-1]
 
 
 def read_measurements(recipe: Recipe, measured: Any) -> dict[str, float]:
-    flat: dict[str, float] = {}
-    for guard in unwrap(recipe.aggregator)[0]:
-        flat |= {key: measured[key].item() for key in (f"{guard.name}_norm", guard.count_name)}
-        measured = measured[guard.name]
-    return flat
+    """TFF nests them as it nests the aggregators; ours are flat."""
+    leaves = dict(_leaves(measured or {}))
+    parts = built_in_parts(recipe.aggregator)
+    return {name: leaves[name].item() for part in parts for name in part.measurements}
+
+
+def _leaves(nested: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in nested.items():
+        yield from _leaves(value) if isinstance(value, Mapping) else [(name, value)]
 
 
 def with_total_weight(factory: Any) -> Any:

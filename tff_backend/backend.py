@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
-from refimpl.descriptions.aggregators import Mean, initial_estimates, unwrap
+from refimpl.descriptions.aggregators import initial_estimates, users_rule
 from refimpl.descriptions.recipes import MimeLite, Recipe, check_recipe
 from refimpl.files.weights import check_weights, copy_start_weights
 from refimpl.weight_checks import check_state, check_update
+from refimpl.weights import WeightsLike
 from tff_backend import metrics
 from tff_backend.aggregators import read_estimates, read_measurements, write_estimates
 from tff_backend.client_half import run_clients
@@ -31,7 +32,7 @@ class TffBackend:
         self.recipe = check_recipe(recipe)
         self._names = Translator(recipe)
 
-    def initialize(self, weights: Any = None) -> State:
+    def initialize(self, weights: WeightsLike | None = None) -> State:
         check_not_forked()
         recipe, names = self.recipe, self._names
         if weights is None:
@@ -40,8 +41,7 @@ class TffBackend:
         specs = [tf.TensorSpec(array.shape, array.dtype) for array in names.to_delta(weights)]
         fresh: dict[str, Any] = {
             name: names.read_optimizer(each, tff_optimizer(recipe, each).initialize(specs), 0)
-            for name in ("server_optimizer", "base_optimizer")
-            if (each := getattr(recipe, name, None))
+            for name, each in recipe.kept_optimizers.items()
         }
         return State(weights, estimates=initial_estimates(recipe.aggregator), **fresh)
 
@@ -49,9 +49,7 @@ class TffBackend:
         check_not_forked()
         recipe, state = self.recipe, check_state(self.recipe, state)
         clients = list(feeds(recipe, state.round, cohort))
-        whole = (
-            clients and isinstance(unwrap(recipe.aggregator)[1], Mean) and not borrows_mime(recipe)
-        )
+        whole = clients and not users_rule(recipe.aggregator) and not borrows_mime(recipe)
         if whole and (result := self._stock_round(state, clients)):
             return result
         return run_server(recipe, state, list(run_clients(recipe, state, clients)))
@@ -66,7 +64,7 @@ class TffBackend:
         recipe, state = self.recipe, check_state(self.recipe, state)
         return run_server(recipe, state, [check_update(recipe, update) for update in updates])
 
-    def evaluate(self, weights: Any, cohort: Cohort) -> Evaluation:
+    def evaluate(self, weights: WeightsLike, cohort: Cohort) -> Evaluation:
         check_not_forked()
         tff_weights = self._names.to_tff(check_weights(self.recipe.model, weights))
         clients: dict[Hashable, Metrics] = {}
@@ -82,13 +80,14 @@ class TffBackend:
         """None if TFF dropped a client. It does not say which, but the halves do."""
         recipe, process = self.recipe, processes_for(self.recipe, clients).whole_round
         start = self._names.write_state(process.blank_state(), state)
-        write_estimates(recipe, start.aggregator, state.estimates)
+        write_estimates(start.aggregator, state.estimates)
         after, measured = process.next(start, [feed.dataset for feed in clients])
         expected_weight = sum(feed.weight(recipe.weighting) for feed in clients)
         if measured["aggregator"]["total_weight"] != expected_weight:
             return None
 
-        stepped, estimates = None, read_estimates(recipe, after.aggregator)[0]
+        estimates = read_estimates(after.aggregator, state.estimates)
+        stepped = None
         if not measured["finalizer"]["update_non_finite"]:
             base = after.client_work[0] if isinstance(recipe, MimeLite) else None
             stepped = self._names.read_step(

@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from refimpl.backend import Metrics
-from refimpl.descriptions.losses import MeanSquaredError
 from refimpl.descriptions.recipes import Recipe
 
 _COUNTS = ("num_examples", "num_batches")
@@ -14,7 +13,7 @@ _COUNTS = ("num_examples", "num_batches")
 
 def _mean_dtypes(recipe: Recipe) -> dict[str, str]:
     """TFF keeps the loss in float32 for every model."""
-    accuracy = {} if isinstance(recipe.loss, MeanSquaredError) else {"accuracy": recipe.model.dtype}
+    accuracy = {"accuracy": recipe.model.dtype} if recipe.loss.has_accuracy else {}
     return {"loss": "float32"} | accuracy
 
 

@@ -4,24 +4,25 @@ import copy
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from refimpl.descriptions.aggregators import Aggregator, Clipping, Mean, Zeroing
+from refimpl.descriptions.aggregators import Aggregator
 from refimpl.descriptions.layers import Dropout
 from refimpl.descriptions.optimizers import SGD
 from refimpl.descriptions.recipes import FedSGD, MimeLite, Recipe
 from refimpl.descriptions.schedules import PerBatch
+from refimpl.weights import Weights
 from tff_backend.aggregators import mean_factory, tff_aggregator, with_total_weight
 from tff_backend.feeding import Feed
 from tff_backend.gathering import Gathering, gather, gathering_process
 from tff_backend.keras_modes import undo_own_tracing
 from tff_backend.optimizers import tff_optimizer
 from tff_backend.runtime import safe_runtime
-from tff_backend.tff_models import is_fragile, tff_model
+from tff_backend.tff_models import needs_guard, tff_model
 
 _algorithms = tff.learning.algorithms
 
@@ -46,9 +47,9 @@ class Process:
 
 
 class Processes:
-    def __init__(self, recipe: Recipe, careful: bool) -> None:
+    def __init__(self, recipe: Recipe, guarded: bool) -> None:
         self.recipe = recipe
-        self.model_fn = lambda: tff_model(recipe, careful=careful)
+        self.model_fn = lambda: tff_model(recipe, guarded=guarded)
         # The iterator is the faster loop, but under it seeded Dropout differs from call to call.
         seeded = any(isinstance(x, Dropout) and x.seed is not None for x in recipe.model.layers)
         loops = tff.learning.LoopImplementation
@@ -143,17 +144,24 @@ def processes_for(recipe: Recipe, clients: Iterable[Feed] = ()) -> Processes:
         if name.endswith("_optimizer") and not isinstance(optimizer.learning_rate, PerBatch)
     }
     blanks["aggregator"] = _without_rule(recipe.aggregator)
-    careful = any(map(is_fragile, recipe.model.layers)) and any(
+    guarded = any(map(needs_guard, recipe.model.layers)) and any(
         feed.has_nan_or_empty_batch for feed in clients
     )
-    return _cached(replace(recipe, seed=0, **blanks), careful)
+    return _cached(replace(recipe, seed=0, **blanks), guarded)
 
 
 def _without_rule(aggregator: Aggregator) -> Aggregator:
-    """A user's rule runs outside TFF and may be unhashable, so any function can stand for it."""
-    if isinstance(aggregator, Clipping | Zeroing):
-        return replace(aggregator, inner=_without_rule(aggregator.inner))
-    return aggregator if isinstance(aggregator, Mean) else print  # type: ignore[return-value]
+    """A user's rule runs outside TFF and may be unhashable, so one function stands for them all."""
+    if callable(aggregator):
+        return _some_rule
+    if hasattr(aggregator, "inner"):
+        wrapper: Any = aggregator
+        return replace(wrapper, inner=_without_rule(wrapper.inner))
+    return aggregator
+
+
+def _some_rule(deltas: list[Weights], weights: list[float]) -> NoReturn:
+    raise AssertionError("a process is built without its rule, and never calls this")
 
 
 _cached = functools.lru_cache(16)(Processes)

@@ -4,11 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from refimpl.backend import ClientUpdate, RoundResult, State
-from refimpl.descriptions.aggregators import Mean, Rule, unwrap
+from refimpl.descriptions.aggregators import Rule, users_rule
 from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.weight_checks import check_delta
 from tff_backend import metrics
-from tff_backend.aggregators import read_estimates, read_measurements, write_estimates
+from tff_backend.aggregators import (
+    innermost_state,
+    read_estimates,
+    read_measurements,
+    write_estimates,
+)
 from tff_backend.gathering import unstack
 from tff_backend.processes import processes_for
 from tff_backend.schedules import round_rates
@@ -18,12 +23,12 @@ from tff_backend.states import Translator, write_optimizer
 def run_server(recipe: Recipe, state: State, updates: list[ClientUpdate]) -> RoundResult:
     names, aggregator = Translator(recipe), processes_for(recipe).aggregator
     start = aggregator.blank_state()
-    write_estimates(recipe, start, state.estimates)
+    write_estimates(start, state.estimates)
     deltas = [names.to_delta(update.delta) for update in updates]
     output = aggregator.next(start, deltas, [update.weight for update in updates])
-    estimates, gathered = read_estimates(recipe, output.state)
-    centre = unwrap(recipe.aggregator)[1]
-    delta = output.result if isinstance(centre, Mean) else _apply_rule(names, centre, gathered)
+    estimates = read_estimates(output.state, state.estimates)
+    rule = users_rule(recipe.aggregator)
+    delta = _apply_rule(names, rule, innermost_state(output.state)) if rule else output.result
 
     stepped = _step(names, state, delta, updates) if delta else None
     if not updates:  # TFF's adaptive estimates have turned NaN
@@ -40,7 +45,7 @@ def run_server(recipe: Recipe, state: State, updates: list[ClientUpdate]) -> Rou
 
 
 def _apply_rule(names: Translator, rule: Rule, gathered: Any) -> Any:
-    """A user's rule on the deltas that TFF's guards let through; None if no client has weight."""
+    """A user's rule on the deltas that TFF's aggregators hand on; None if no client has weight."""
     deltas, counts = [], []
     for delta, weight in unstack(gathered):
         if count := 1.0 if names.recipe.weighting == "unweighted" else float(weight):

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.backend import OptimizerState, State
-from refimpl.descriptions.optimizers import Optimizer, slot_names
+from refimpl.descriptions.optimizers import Optimizer
 from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.weights import Array, Weights
 from tff_backend.schedules import round_rates
@@ -61,7 +61,7 @@ class Translator:
 
     def read_optimizer(self, optimizer: Optimizer, tff_state: Any, steps: int) -> OptimizerState:
         """`steps` serves the optimizers that do not count their own."""
-        slots = {name: self.named(tff_state[name]) for name in slot_names(optimizer)}
+        slots = {name: self.named(tff_state[name]) for name in optimizer.slots}
         return OptimizerState(int(tff_state.get("step", steps)), slots)
 
 

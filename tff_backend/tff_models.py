@@ -17,7 +17,7 @@ def takes_seed(layer: Layer) -> bool:
     return isinstance(layer, Dropout) and layer.seed is None and layer.rate > 0
 
 
-def is_fragile(layer: Layer) -> bool:
+def needs_guard(layer: Layer) -> bool:
     """In TFF, a batch of no rows makes these crash or give NaN, and max-pooling hides a NaN."""
     return isinstance(layer, Conv2D | MaxPooling2D | BatchNormalization)
 
@@ -31,7 +31,7 @@ def weight_names(recipe: Recipe) -> tuple[list[str], list[str]]:
 
 # Federated evaluation calls this inside a tf.function, where AutoGraph would rewrite it.
 @tf.autograph.experimental.do_not_convert
-def tff_model(recipe: Recipe, *, careful: bool = False) -> Any:
+def tff_model(recipe: Recipe, *, guarded: bool = False) -> Any:
     model = recipe.model
     x_spec: Any = tf.TensorSpec([None, *model.input_shape], model.input_dtype)
     inputs = x = tf.keras.Input(model.input_shape, dtype=model.input_dtype.name)
@@ -44,7 +44,10 @@ def tff_model(recipe: Recipe, *, careful: bool = False) -> Any:
             x = _StatelessDropout(layer.rate, position, model.dtype)(x, inputs[1])
             continue
         twin = keras_layer(model, layer, recipe.seed)
-        x = _carefully(twin, x) if careful and is_fragile(layer) else twin(x)
+        if isinstance(layer, BatchNormalization) and not layer.tracks_statistics:
+            x = twin(x, training=False)
+            continue
+        x = _guarded(twin, x) if guarded and needs_guard(layer) else twin(x)
         statistics += twin.non_trainable_weights if layer.trainable else []
 
     y_spec = tf.TensorSpec([None, *model.output_shape], model.dtype)
@@ -63,7 +66,7 @@ def tff_model(recipe: Recipe, *, careful: bool = False) -> Any:
     return _ReturningStatistics(stock, statistics) if averaged else stock
 
 
-def _carefully(layer: Any, x: Any) -> Any:
+def _guarded(layer: Any, x: Any) -> Any:
     """Lends a batch of no rows one row of zeros, and keeps a NaN that pooling would lose."""
     rows = tf.shape(x)[0]
     x = tf.pad(x, [[0, tf.maximum(1 - rows, 0)], *[[0, 0]] * (len(x.shape) - 1)])

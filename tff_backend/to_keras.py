@@ -17,11 +17,14 @@ from refimpl.weight_reading.matching import Wanted, match_arrays
 from refimpl.weights import Array, WeightsLike
 from tff_backend.keras_modes import back_to_eager
 
+_NOT_AN_ARGUMENT = object()
+
 
 def keras_twin(module: Any, description: Any, **changes: Any) -> Any:
     """The Keras object of the same class name and arguments."""
     arguments = {f.name: getattr(description, f.name) for f in dataclasses.fields(description)}
-    return getattr(module, type(description).__name__)(**arguments | changes)
+    given = {k: v for k, v in (arguments | changes).items() if v is not _NOT_AN_ARGUMENT}
+    return getattr(module, type(description).__name__)(**given)
 
 
 def keras_layer(model: Model, layer: Layer, seed: int) -> Any:
@@ -39,6 +42,7 @@ def keras_layer(model: Model, layer: Layer, seed: int) -> Any:
     if isinstance(layer, BatchNormalization):
         # The fused kernel, which Keras 2 picks only for float32 images, tracks another variance.
         changes["fused"] = False
+        changes["training"] = _NOT_AN_ARGUMENT
     return keras_twin(tf.keras.layers, layer, **changes)
 
 

@@ -35,8 +35,7 @@ def count(kind, runs, writers, **options):
     def one(case):
         report = ri.check(case.trace())
         counts[result := outcome(report, kind)] += 1
-        counts["rounds with flips"] += sum(bool(each.flips) for each in report.rounds if not kind)
-        if result != ("named" if kind else "match"):
+        if result not in (["named"] if kind else ["match", "consistent"]):
             recipe, verdicts = case.recipe, [(r.verdict, r.kinds) for r in report.rounds]
             facts = recipe.client_optimizer, recipe.server_optimizer, recipe.model.dtype, verdicts
             print("   ", result, case.bugs, *facts, file=sys.stderr)

@@ -61,6 +61,68 @@ def test_recorded_deltas_narrow_the_gap_to_a_client():
     assert [client.gap.ok for client in report.rounds[0].clients] == [True, False, True]
 
 
+def recorded_with(recipe=RECIPE, **figures):
+    backend = ri.NumpyBackend(recipe)
+    trace = ri.Trace(state := backend.initialize(), recipe)
+    trace.add(COHORT, backend.next(state, COHORT), **figures)
+    return ri.check(trace)
+
+
+@pytest.mark.parametrize(
+    ("figures", "words"),
+    [
+        ({"client_rate": 5}, "client learning rate is 5, and should be 0.05"),
+        ({"client_rate": 0.050001}, "client learning rate is 0.050001"),
+        ({"client_rate": np.nan}, "client learning rate is nan"),
+        ({"server_rate": 0.5}, "server learning rate is 0.5, and should be 1"),
+        ({"metrics": {"num_examples": 94}}, "num_examples is 94, and should be 95"),
+        ({"metrics": {"num_batches": 3}}, "num_batches is 3, and should be 13"),
+    ],
+)
+def test_a_recorded_rate_or_count_that_disagrees_is_a_mismatch(figures, words):
+    report = recorded_with(**figures)
+    assert (report.verdict, report.kinds) == ("mismatch", ["misrecorded"])
+    assert words in report.headline() and report.first.quantity == "recorded figures"
+
+
+def test_right_figures_pass_in_float32_too_and_a_loss_only_earns_a_note():
+    metrics = {"num_examples": 95, "num_batches": 13, "loss": 7.0}
+    report = recorded_with(client_rate=np.float32(0.05), server_rate=1, metrics=metrics)
+    assert report.verdict == "match" and "gives loss as 7" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "wrong"),
+    [
+        (lambda client, delta: delta, ""),
+        (lambda client, delta: -delta, ""),
+        (lambda client, delta: np.ones_like(delta), "abc"),
+        (lambda client, delta: delta * np.nan, "abc"),
+        (lambda client, delta: -delta if client == "c" else delta, "c"),
+        (lambda client, delta: 1.01 * delta if client == "a" else delta, "a"),
+    ],
+)
+def test_recorded_deltas_must_be_the_clients_own_though_the_weights_are_right(change, wrong):
+    backend = ri.NumpyBackend(RECIPE)
+    updates = backend.client_updates(backend.initialize(), COHORT)
+    report = recorded_with(
+        client_deltas={u.client: [change(u.client, array) for array in u.delta] for u in updates}
+    )
+    assert "".join(c.client for c in report.rounds[0].clients if c.differs) == wrong
+    expected = ("mismatch", ["misrecorded"]) if wrong else ("match", [])
+    assert (report.verdict, report.kinds) == expected
+
+
+def test_an_aggregator_that_needs_all_its_clients_still_gets_a_report():
+    def needs_three(deltas, weights):
+        if len(deltas) < 3:
+            raise ValueError("too few clients")
+        return deltas[1]
+
+    report = ri.check(run_of(RECIPE), dataclasses.replace(RECIPE, aggregator=needs_three))
+    assert (report.verdict, report.kinds) == ("mismatch", [])
+
+
 def test_the_first_wrong_round_is_found_and_later_ones_are_judged_afresh():
     report = ri.check(planted({"weights-not-moving": 1}, rounds=3))
     assert [each.verdict for each in report.rounds] == ["match", "mismatch", "match"]
@@ -118,18 +180,6 @@ def test_float64_copies_of_float32_weights_are_judged_as_float32():
     wide = ri.FedAvg(dataclasses.replace(MODEL, dtype="float64"), ri.SGD(0.05))
     report = ri.check(trace, wide)
     assert report.ok and "judged in float32" in report.notes[0]
-
-
-def test_unseeded_dropout_is_inconclusive_unless_the_gap_is_beyond_any_mask():
-    model = ri.Model([ri.Flatten(), ri.Dropout(0.2), ri.Dense(10, "softmax")], (8, 8, 1))
-    recipe = ri.FedAvg(model, ri.SGD(0.05))
-    ri.check(run_of(recipe)).assert_ok()  # our own backends draw masks from the recipe's seed
-    other_masks = dataclasses.replace(recipe, seed=99)
-    trace = ri.Trace(state := ri.NumpyBackend(recipe).initialize(), recipe)
-    trace.add(COHORT, ri.NumpyBackend(other_masks).next(state, COHORT))
-    report = ri.check(trace)
-    assert report.verdict == "inconclusive" and "Dropout without a seed" in str(report)
-    assert ri.check(trace, ri.FedAvg(model, ri.SGD(0.005))).verdict == "mismatch"
 
 
 def test_a_trace_may_begin_late_unless_the_server_keeps_a_state():

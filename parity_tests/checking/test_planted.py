@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies
@@ -13,39 +13,33 @@ from parity_tests.checking.cases import SETTINGS, cases, load_writers
 RUNS = settings().max_examples
 
 
-def assert_named(case, kind):
-    report = ri.check(case.trace())
-    assert report.verdict == "mismatch", str(report)
-    return report.kinds == [kind]
+def assert_always_named(kind, runs, writers=None):
+    """Hypothesis begins with its simplest example, a dense model, so `runs` come after that."""
 
-
-def share_named(kind, runs, writers=None):
-    named = []
-
-    @settings(max_examples=runs)
+    @settings(max_examples=1 + runs, phases=[Phase.generate])  # a check is too slow to shrink
     @given(cases(kind, writers))
     def one(case):
-        named.append(assert_named(case, kind))
+        report = ri.check(case.trace())
+        assert (report.verdict, report.kinds) == ("mismatch", [kind]), str(report)
 
     one()
-    return np.mean(named)
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_a_planted_mistake_never_passes_and_is_named(kind):
-    assert share_named(kind, RUNS // 15) >= 0.95
+    assert_always_named(kind, RUNS // 6)
 
 
 @pytest.mark.real_data
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_a_mistake_is_named_on_real_writers(kind, data_folder):
-    assert share_named(kind, RUNS // 60, load_writers(data_folder)) >= 0.95
+    assert_always_named(kind, RUNS // 30, load_writers(data_folder))
 
 
 @given(cases())
 def test_a_correct_run_raises_no_alarm(case):
     report = ri.check(case.trace())
-    assert report.verdict != "mismatch" and not report.causes, str(report)
+    assert report.ok and not report.causes, str(report)
 
 
 @given(
@@ -64,7 +58,8 @@ def test_other_rounding_raises_no_alarm_under_any_recipe(recipe, sizes, seed):
         backwards = [[(x[::-1], y[::-1]) for x, y in client] for client in cohort]
         trace.add(cohort, state := backend.next(state, backwards).state)
     report = ri.check(trace)
-    assert report.verdict != "mismatch", str(report)
+    trains = any(gap.update > gap.allowance for each in report.rounds for gap in each.tensors)
+    assert report.ok if trains else report.verdict == "inconclusive", str(report)
 
 
 @settings(max_examples=RUNS // 10)

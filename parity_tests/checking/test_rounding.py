@@ -8,8 +8,6 @@ import pytest
 import refimpl as ri
 from parity_tests.small import MSE, digits_cohort
 from refimpl import zoo
-from refimpl.checking.judge.comparison import compare_update
-from refimpl.checking.judge.replay import judge_round
 
 COHORT = digits_cohort()
 CNN = zoo.cnn((8, 8, 1))
@@ -17,6 +15,12 @@ CNN = zoo.cnn((8, 8, 1))
 
 def after(recipe, state, cohort=COHORT):
     return ri.NumpyBackend(recipe).next(state, cohort).state.weights
+
+
+def checked(recipe, state, cohort, observed, **options):
+    trace = ri.Trace(state, recipe)
+    trace.add(cohort, observed)
+    return ri.check(trace, **options)
 
 
 def start(recipe, weights=None):
@@ -31,11 +35,9 @@ def test_a_rate_off_by_a_thousandth_is_caught(side, optimizer):
     recipe = ri.FedAvg(CNN, **{"client_optimizer": ri.SGD(0.05), side: optimizer})
     faster = dataclasses.replace(optimizer, learning_rate=optimizer.learning_rate * 1.001)
     observed = after(dataclasses.replace(recipe, **{side: faster}), state := start(recipe))
-    trace = ri.Trace(state, recipe)
-    trace.add(COHORT, observed)
-    report = ri.check(trace)
+    report = checked(recipe, state, COHORT, observed)
     assert (report.verdict, report.kinds) == ("mismatch", ["update-scaled"])
-    assert judge_round(recipe, state, COHORT, after(recipe, state)).verdict == "match"
+    assert checked(recipe, state, COHORT, after(recipe, state)).verdict == "match"
 
 
 @pytest.mark.parametrize(
@@ -46,14 +48,10 @@ def test_float64_is_held_to_1e_12(error, verdict):
     expected = after(recipe, state := start(recipe))
     observed = expected.map(np.copy)
     observed["dense/bias"][3] += error
-    judgement = judge_round(recipe, state, COHORT, observed)
-    assert (judgement.verdict, judgement.worst.name, judgement.worst.index) == (
-        verdict,
-        "dense/bias",
-        (3,),
-    )
-    gaps = compare_update(recipe, state.weights, expected, observed)
-    assert all(gap.ok for gap in gaps) == (verdict == "match")
+    for strict in (False, True):
+        report = checked(recipe, state, COHORT, observed, strict=strict)
+        worst = report.rounds[0].worst
+        assert (report.verdict, worst.name, worst.index) == (verdict, "dense/bias", (3,))
 
 
 def test_adam_on_a_gradient_that_is_zero_on_paper_is_no_alarm():
@@ -61,9 +59,10 @@ def test_adam_on_a_gradient_that_is_zero_on_paper_is_no_alarm():
     recipe = ri.FedAvg(ri.Model(layers, (8, 8, 1)), ri.Adam(0.01))
     backwards = [[(x[::-1], y[::-1]) for x, y in client] for client in COHORT]
     observed = after(recipe, state := start(recipe), backwards)
-    judgement = judge_round(recipe, state, COHORT, observed)
-    bias = next(gap for gap in judgement.tensors if gap.name == "dense/bias")
-    assert judgement.verdict == "match" and bias.gap > bias.update / 10
+    report = checked(recipe, state, COHORT, observed)
+    bias = next(gap for gap in report.rounds[0].tensors if gap.name == "dense/bias")
+    assert report.verdict == "consistent" and bias.gap > bias.update / 10
+    assert report.rounds[0].smallest_error < 0.001
 
 
 def tied(kind):
@@ -87,46 +86,51 @@ def tied(kind):
 
 
 @pytest.mark.parametrize("kind", ["relu", "pool"])
-def test_a_turned_tie_is_replayed_and_hides_no_mistake(kind):
+def test_a_turned_tie_is_consistent_and_hides_no_mistake(kind):
     recipe, state, ours, theirs = tied(kind)
     observed = after(recipe, state, theirs)
     assert np.abs(observed[0] - after(recipe, state, ours)[0]).max() > 1e-3
-    judgement = judge_round(recipe, state, ours, observed)
-    assert (judgement.verdict, judgement.flips) == ("match", 1)
+    report = checked(recipe, state, ours, observed)
+    assert report.verdict == "consistent" and report.ok and "rounding" in report.headline()
 
-    trace = ri.Trace(state, recipe)
     faster = dataclasses.replace(recipe, server_optimizer=ri.SGD(1.001))
-    trace.add(ours, after(faster, state, theirs))
-    report = ri.check(trace)
-    assert (report.verdict, report.kinds) == ("mismatch", ["update-scaled"])
+    report = checked(recipe, state, ours, after(faster, state, theirs))
+    assert report.verdict == "mismatch"
 
 
-def test_a_tie_that_only_narrows_the_gap_is_inconclusive():
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_tie_excuses_no_gap_in_a_tensor_that_it_cannot_reach(turned):
     recipe, state, ours, theirs = tied("relu")
-    observed = after(recipe, state, theirs)
-    observed[0][1, 1] += 1e-4
-    judgement = judge_round(recipe, state, ours, observed)
-    assert judgement.verdict == "inconclusive" and "float64" in judgement.reason
+    observed = after(recipe, state, theirs if turned else ours)
+    observed["dense_1/kernel"][1] += 1e-4
+    report = checked(recipe, state, ours, observed)
+    assert (report.verdict, report.rounds[0].differing) == ("mismatch", ("dense_1/kernel",))
 
 
-def test_a_tie_that_explains_nothing_excuses_nothing():
-    recipe, state, ours, _ = tied("relu")
-    observed = after(recipe, state, ours)
-    observed[0][1, 1] += 1e-4
-    assert judge_round(recipe, state, ours, observed).verdict == "mismatch"
-
-
-def test_a_chaotic_round_proves_nothing_either_way():
+def test_a_chaotic_round_says_how_little_it_proves():
     layers = [ri.Flatten(), ri.Dense(16, "tanh"), ri.Dense(16, "tanh"), ri.Dense(10)]
     logits = ri.SparseCategoricalCrossentropy(from_logits=True)
     recipe = ri.FedAvg(ri.Model(layers, (8, 8, 1)), ri.SGD(2.0), loss=logits)
     cohort = digits_cohort((400,), batch_size=4)
     backwards = [[(x[::-1], y[::-1]) for x, y in client] for client in cohort]
-    trace = ri.Trace(state := start(recipe), recipe)
-    trace.add(cohort, after(recipe, state, backwards))
-    report = ri.check(trace)
-    assert (report.verdict, report.kinds) == ("inconclusive", [])
-    assert "so sensitive" in report.rounds[0].reason
+    report = checked(recipe, state := start(recipe), cohort, after(recipe, state, backwards))
+    assert report.verdict == "consistent" and report.rounds[0].smallest_error > 0.1
+    assert f"an error of {report.rounds[0].smallest_error:.0%}" in report.headline()
+
+    halved = dataclasses.replace(recipe, server_optimizer=ri.SGD(0.5))
+    assert checked(recipe, state, cohort, after(halved, state, backwards)).verdict == "mismatch"
+
+
+def test_float64_batch_norm_may_keep_its_momentum_exact():
+    model = ri.Model([ri.BatchNormalization(), ri.Dense(1)], (3,), "float64")
+    recipe = ri.FedAvg(model, ri.SGD(0.1), loss=MSE)
+    x = np.random.default_rng(0).normal(size=(6, 3))
+    observed = after(recipe, state := start(recipe), cohort := [[(x, np.ones(6))]])
+    observed["batch_normalization/moving_mean"][:] = 0.01 * x.mean(axis=0)
+    observed["batch_normalization/moving_variance"][:] = 0.99 + 0.01 * x.var(axis=0)
+    report = checked(recipe, state, cohort, observed)
+    assert report.verdict == "match" and "keeps its momentum exact" in report.notes[0]
+    assert checked(recipe, state, cohort, observed, strict=True).verdict == "mismatch"
 
 
 def test_noise_in_float64_is_not_taken_for_rounded_hyperparameters():

@@ -43,7 +43,7 @@ def test_a_trace_keeps_copies():
     [
         ([[BATCH]], WEIGHTS[:1], {}, "expected 2 arrays, got 1"),
         ([[BATCH]], WEIGHTS[::-1], {}, r"expected shape \(64, 10\)"),
-        ([[BATCH]], {"dense": {"w": 1}}, {}, "Flatten nested"),
+        ([[BATCH]], {"dense": {"w": WEIGHTS[0]}}, {}, "expected 2 arrays, got 1"),
         ([[(BATCH[0], np.zeros(3))]], WEIGHTS, {}, "one label for each row"),
         ([BATCH], WEIGHTS, {}, r"a pair \(x, y\)"),
         ([iter([])], WEIGHTS, {}, "used it up"),

@@ -12,7 +12,7 @@ import refimpl as ri
 from parity_tests import oracles, strategies
 from parity_tests.small import MSE, gradient
 from refimpl.descriptions.regularizers import L1L2
-from refimpl.engine.layers import products
+from refimpl.engine.primitives import products
 
 many = settings(max_examples=3 * settings().max_examples)
 
@@ -145,10 +145,10 @@ def test_float32_stays_float32(problem):
             seen.add(y.dtype.name)
             return y, lambda dy: seen.add(dy.dtype.name) or backward(dy), learn
 
-        moment = "rate" in step.settings  # Dropout is recognized by its function
-        return step if moment else dataclasses.replace(step, function=function)
+        return dataclasses.replace(step, function=function)
 
-    backend.steps = [watch(step) for step in backend.steps]
+    steps = [watch(step) for step in backend.network.steps]
+    backend.network = dataclasses.replace(backend.network, steps=steps)
     state = backend.next(backend.initialize(weights), [[(x, y)]]).state
     arrays = [*state.weights, ri.predict(recipe.model, weights, x)]
     assert seen | {array.dtype.name for array in arrays} == {"float32"}

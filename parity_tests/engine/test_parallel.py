@@ -1,5 +1,6 @@
 """Threads, executors, and memory that does not grow with the cohort."""
 
+import contextlib
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,37 @@ def test_blas_has_one_thread_during_a_round_and_gets_the_others_back(count):
         backend.next(backend.initialize(), [client(), client()])
         list(backend.client_updates(backend.initialize(), [client()]))
         assert (during, blas_threads()) == ([1, 1, 1], before)
+
+
+class PerThreadBlas:
+    """As under OpenMP and MKL, a limit holds only for the thread that set it."""
+
+    def __init__(self):
+        self.local = threading.local()
+
+    @property
+    def count(self):
+        return getattr(self.local, "count", 8)
+
+    @contextlib.contextmanager
+    def limit(self, limits, user_api):
+        before, self.local.count = self.count, limits
+        yield
+        self.local.count = before
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_limit_that_holds_for_one_thread_is_set_in_each(count, monkeypatch):
+    blas, during = PerThreadBlas(), []
+    monkeypatch.setattr(threads, "_prepare_process", lambda: blas)
+
+    def client():
+        during.append(blas.count)
+        yield rows(1)
+
+    backend = ri.NumpyBackend(ri.FedAvg(line(), loss=MSE), threads=count)
+    backend.next(backend.initialize(), [client(), client(), client()])
+    assert (during, blas.count) == ([1, 1, 1], 8)
 
 
 def test_clients_really_run_side_by_side():

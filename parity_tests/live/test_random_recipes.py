@@ -16,7 +16,8 @@ from hypothesis import Phase, given, settings, strategies as st
 import refimpl as ri
 from parity_tests import strategies
 from parity_tests.live import agreement
-from refimpl.descriptions.aggregators import unwrap
+from refimpl.checking.judge.allowances import partly_float32
+from refimpl.descriptions.aggregators import built_in_parts, users_rule
 from refimpl.descriptions.layers import DEFAULT_NAMES
 
 pytestmark = pytest.mark.tff
@@ -24,11 +25,14 @@ pytestmark = pytest.mark.tff
 LONG = os.environ.get("REFIMPL_PROFILE") == "long"
 ARCHITECTURES = {"float64": 140, "float32": 60} if LONG else {"float64": 26, "float32": 14}
 EXAMPLES = 54 if LONG else 14  # for each architecture
+# An example that is not within the fixed tolerances, but that the judge finds no fault in, proves
+# less. Of each recipe's examples, at most this share may be such.
+MOST_DISCARDED = 0.25
 
 
 def features(recipe):
     """What a recipe exercises, under the names of the coverage table."""
-    guards, centre = unwrap(recipe.aggregator)
+    guards = [part for part in built_in_parts(recipe.aggregator) if hasattr(part, "norm")]
     optimizers = {"client": recipe.client_optimizer, "server": recipe.server_optimizer}
     found = {type(part).__name__ for part in (recipe, *recipe.model.layers, *guards)}
     found |= {f"{type(recipe).__name__} {recipe.weighting}", repr(recipe.loss)}
@@ -38,7 +42,7 @@ def features(recipe):
             found.add(f"{side} {type(optimizer).__name__}{momentum}")
             found |= {"PerBatch"} if isinstance(optimizer.learning_rate, ri.PerBatch) else set()
     found |= {f"adaptive {g.name}" for g in guards if isinstance(g.norm, ri.AdaptiveNorm)}
-    found |= {"own rule"} if callable(centre) else set()
+    found |= {"own rule"} if users_rule(recipe.aggregator) else set()
     return found | ({"gradient clipping"} if getattr(recipe, "gradient_clip_norm", None) else set())
 
 
@@ -89,36 +93,41 @@ def examples(draw, recipe, hostile, evaluates):
 class Score:
     outcomes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     largest: dict = dataclasses.field(default_factory=dict)  # feature -> its largest gap
+    discarded: list = dataclasses.field(default_factory=list)
 
 
 def try_recipe(recipe, index, score):
     import tff_backend as tb
 
-    @settings(max_examples=EXAMPLES, phases=[Phase.generate], print_blob=True)  # small as drawn
+    outcomes = collections.Counter()
+
+    @settings(max_examples=EXAMPLES, print_blob=True)
     @given(examples(recipe, hostile=index % 3 == 0, evaluates=index % 3 == 1))
     def both_agree(example):
-        observed = agreement.run(tb.TffBackend(example.recipe), example)
-        expected = agreement.run_reference(example, observed)
-        if found := agreement.differences(example, expected, observed):
-            excuse = agreement.excuse(example, observed, found)
-            assert excuse, f"the backends differ: {found}"
-            score.outcomes[excuse] += 1
+        found = agreement.compare(example, tb.TffBackend(example.recipe))
+        assert found.verdict != "mismatch", found.remarks
+        outcomes[found.verdict] += 1
+        if found.verdict != "match":
+            score.discarded.append(f"{index}: {found.verdict}, {found.largest_gap:.1e}")
             return
-        score.outcomes["agreed"] += 1
-        gap = max(g for kind, g in agreement.gaps(expected, observed).values() if kind == "array")
+        clips = recipe.model.dtype == "float64" and partly_float32(recipe)
         for feature in features(recipe):
             # Clipping has a tolerance of its own, which would hide the others' figures.
-            if not example.clips or "lipping" in feature.removeprefix("gradient clipping"):
-                score.largest[feature] = max(gap, score.largest.get(feature, 0))
+            if not clips or feature in ("Clipping", "adaptive clipping"):
+                score.largest[feature] = max(found.largest_gap, score.largest.get(feature, 0))
 
     both_agree()
+    score.outcomes += outcomes
+    discarded = outcomes.total() - outcomes["match"]
+    assert discarded <= MOST_DISCARDED * outcomes.total(), f"{outcomes} for {recipe!r}"
 
 
 @pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize("dtype", ARCHITECTURES)
 def test_the_backends_agree(dtype, half, record_property):
     """In two halves, so that two test workers can share the work."""
-    recipes, score = draw_recipes(dtype, ARCHITECTURES[dtype])[half::2], Score()
+    recipes = draw_recipes(dtype, ARCHITECTURES[dtype])[half::2]
+    score = Score()
     failures = []
     for index, recipe in enumerate(recipes):
         try:
@@ -135,14 +144,13 @@ def test_the_backends_agree(dtype, half, record_property):
     if LONG:
         gaps = ", ".join(f"{name} {gap:.0e}" for name, gap in sorted(score.largest.items()))
         record_property("summary", f"{dtype}, largest gaps: {gaps}")
+        record_property("summary", f"{dtype}, discarded: {score.discarded}")
     assert not failures, "\n".join(failures)
     assert total >= EXAMPLES * len(recipes)
-    assert score.outcomes["agreed"] > 0.9 * total, summary
+    assert score.outcomes["match"] > 0.9 * total, summary
 
 
 def test_the_drawn_recipes_cover_everything():
-    assert sum(ARCHITECTURES.values()) >= 40
-    assert 0.9 * sum(ARCHITECTURES.values()) * EXAMPLES >= 500
     seen = set().union(*(features(r) for d, n in ARCHITECTURES.items() for r in draw_recipes(d, n)))
     optimizers = ["SGD", "SGD with momentum", "Adam", "AdamW", "Adagrad", "RMSprop", "Yogi"]
     wanted = {

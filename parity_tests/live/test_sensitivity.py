@@ -1,4 +1,4 @@
-"""The comparison can fail: small faults are caught, and are not excused as rounding."""
+"""The proof can fail: small faults are caught, and neither ties nor rounding excuse them."""
 
 import dataclasses
 
@@ -8,65 +8,83 @@ import pytest
 import refimpl as ri
 from parity_tests import strategies
 from parity_tests.live import agreement
-from refimpl.checking.judge.lockstep import Lockstep
-
-pytestmark = pytest.mark.tff
 
 
-def _transposing(step):
+def transposing(step):
     def function(x, kernel):
         return step.function(x, kernel.T)
 
-    return (
-        dataclasses.replace(step, function=function) if step.weights == ("dense/kernel",) else step
-    )
-
-
-def test_rounding_that_adam_magnifies_from_a_gradient_of_zero_is_excused():
-    """A softmax over one unit is constant, so the normalization after it sees equal values."""
-    import tff_backend as tb
-
-    layers = [ri.Dense(1, "softmax"), ri.Dense(5, "softmax", False), ri.GroupNormalization(5)]
-    layers += [ri.GlobalAveragePooling1D(), ri.Dense(4, "softmax")]
-    recipe = ri.FedAvg(
-        ri.Model(layers, (5, 2), "float64"), ri.Adam(0.05), ri.Adam(0.05, epsilon=1e-3)
-    )
-    rng = np.random.default_rng(0)
-    cohort = strategies.random_cohort(recipe, [[1]], rng)
-    example = agreement.Example(recipe, strategies.random_weights(recipe.model, rng), [cohort] * 3)
-    observed = agreement.run(tb.TffBackend(recipe), example)
-    found = agreement.differences(example, agreement.run_reference(example, observed), observed)
-    assert found
-    assert agreement.excuse(example, observed, found) == "ill-conditioned"
+    is_square_kernel = step.weights == ("dense/kernel",)
+    return dataclasses.replace(step, function=function) if is_square_kernel else step
 
 
 def faulty(recipe, fault):
     changes = {
-        "rate": {"client_optimizer": ri.SGD(0.2 * 1.001)},
+        "rate": {"client_optimizer": ri.SGD(recipe.client_optimizer.learning_rate * 1.001)},
         "weighting": {"weighting": "uniform"},
     }
     backend = ri.NumpyBackend(dataclasses.replace(recipe, **changes.get(fault, {})))
     if fault == "transposed":
-        backend.steps = list(map(_transposing, backend.steps))
+        steps = [transposing(step) for step in backend.network.steps]
+        backend.network = dataclasses.replace(backend.network, steps=steps)
     return backend
+
+
+def example_of(recipe, sizes, seed=0, rounds=1):
+    rng = np.random.default_rng(seed)
+    cohorts = [strategies.random_cohort(recipe, sizes, rng) for _ in range(rounds)]
+    return agreement.Example(recipe, strategies.random_weights(recipe.model, rng), cohorts)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("fault", ["rate", "weighting", "transposed", None])
 def test_a_planted_fault_is_caught_in_the_weights(fault, dtype):
+    model = ri.Model([ri.Dense(4, "relu"), ri.Dense(3, "softmax")], (4,), dtype)
+    example = example_of(ri.FedAvg(model, ri.SGD(0.2)), [[4, 4, 1], [3]])
+    found = agreement.compare(example, faulty(example.recipe, fault))
+    assert found.verdict == ("mismatch" if fault else "match")
+    assert found.largest_gap > 1e-5 if fault else found.largest_gap == 0
+
+
+class HidesItsWeighting(ri.NumpyBackend):
+    """Reports the right weight for each client, so only the new weights can give it away."""
+
+    def next(self, state, cohort):
+        return faulty(self.recipe, "weighting").next(state, cohort)
+
+
+@pytest.mark.parametrize("make", [lambda recipe: faulty(recipe, "weighting"), HidesItsWeighting])
+def test_near_ties_never_excuse_a_wrong_weighting(make):
+    """About one in six of these examples has a ReLU or a pooling window within 1e-5 of a tie."""
+    layers = [ri.Conv2D(4, 3, padding="same", activation="relu"), ri.MaxPooling2D(2), ri.Flatten()]
+    recipe = ri.FedAvg(ri.Model([*layers, ri.Dense(3, "softmax")], (9, 9, 3)), ri.SGD(0.1))
+    examples = (example_of(recipe, [[6, 5], [3], [4, 4]], seed, rounds=3) for seed in range(60))
+    assert {agreement.compare(each, make(recipe)).verdict for each in examples} == {"mismatch"}
+
+
+class MiscountsByOne(ri.NumpyBackend):
+    def client_updates(self, state, cohort):
+        updates = super().client_updates(state, cohort)
+        return (dataclasses.replace(update, weight=update.weight + 1) for update in updates)
+
+
+def ill_conditioned():
+    """A softmax over one unit is constant, so the normalization after it sees equal values."""
+    layers = [ri.Dense(1, "softmax"), ri.Dense(5, "softmax", False), ri.GroupNormalization(5)]
+    layers += [ri.GlobalAveragePooling1D(), ri.Dense(4, "softmax")]
+    model = ri.Model(layers, (5, 2), "float64")
+    return example_of(ri.FedAvg(model, ri.Adam(0.05), ri.Adam(0.05, epsilon=1e-3)), [[1]], rounds=3)
+
+
+def test_no_sensitivity_excuses_a_clients_weight():
+    example = ill_conditioned()
+    found = agreement.compare(example, MiscountsByOne(example.recipe))
+    assert found.verdict == "mismatch" and "weight is 2.0, and should be 1.0" in found.remarks[0]
+
+
+@pytest.mark.tff
+def test_rounding_that_adam_magnifies_from_a_gradient_of_zero_is_consistent():
     import tff_backend as tb
 
-    model = ri.Model([ri.Dense(4, "relu"), ri.Dense(3, "softmax")], (4,), dtype)
-    recipe, rng = ri.FedAvg(model, ri.SGD(0.2)), np.random.default_rng(0)
-    cohort = strategies.random_cohort(recipe, [[4, 4, 1], [3]], rng)
-    example = agreement.Example(recipe, strategies.random_weights(model, rng), [cohort])
-
-    observed = agreement.run(tb.TffBackend(recipe), example)
-    expected = agreement.run_reference(example, observed, faulty(recipe, fault))
-    found = agreement.differences(example, expected, observed)
-    in_weights = {name: gap for name, gap in found.items() if " weights " in name}
-    assert bool(in_weights) == bool(fault)
-    assert not fault or agreement.excuse(example, observed, in_weights) is None
-
-    paired = Lockstep(ri.NumpyBackend(recipe), faulty(recipe, fault), example.weights).next(cohort)
-    assert (paired.verdict, paired.worst.ok) == (("mismatch", False) if fault else ("match", True))
+    example = ill_conditioned()
+    assert agreement.compare(example, tb.TffBackend(example.recipe)).verdict == "consistent"

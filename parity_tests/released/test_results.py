@@ -70,7 +70,9 @@ def test_a_trace_opens_as_the_one_that_the_same_calls_make_today(name, tmp_path)
     expected_header, expected_arrays = contents(trace, tmp_path / "new.trace")
     assert header == expected_header
     assert_same_numbers(arrays, expected_arrays)
-    assert ri.check(loaded, recipe).verdict == "match"
+    report = ri.check(loaded, recipe)
+    assert all(gap.ok for each in report.rounds for gap in each.tensors)
+    assert report.kinds == (["misrecorded"] if name == "late" else [])
 
 
 def test_the_figures_of_a_trace_reach_the_report():

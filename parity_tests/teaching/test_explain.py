@@ -10,7 +10,7 @@ from hypothesis import given, strategies as st
 
 import refimpl as ri
 from refimpl.cli.main import main
-from refimpl.teaching.second_opinion import second_opinion
+from refimpl.teaching.tff_comparison import compare_with
 from refimpl.teaching.worked_round import START, Problem, flat, work_round
 
 problems = st.builds(
@@ -99,10 +99,13 @@ def test_bad_options_are_named(options):
     assert options.split()[0] in explain(*options.split(), status=2)
 
 
-def test_a_second_opinion_can_disagree():
+def test_the_comparison_with_another_backend_can_fail():
     other = ri.NumpyBackend(replace(Problem(), weighting="uniform").recipe)
-    rows = second_opinion(work_round(Problem()), other)
-    assert [row.quantity for row in rows if not row.ok] == ["A's n", "B's n", "new W"]
+    comparison = compare_with(other, work_round(Problem()))
+    assert comparison.verdict == "mismatch"
+    assert "client A's weight is 1.0, and should be 4.0" in comparison.differences
+    wrong = [row.quantity for row in comparison.rows if row.gap > row.allowance]
+    assert wrong == ["A's n", "B's n", "new W"]
 
 
 @pytest.mark.tff

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from refimpl.display import Displayed
+from refimpl.text import listing
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,6 @@ class Report(Displayed):
         for block in [*map(_cause_block, self.causes), *self.details()]:
             parts += [Text(), block]
         return Group(*parts)
-
-
-def listing(names: Sequence[object], limit: int = 6) -> str:
-    """Names in a sentence: never a screenful."""
-    shown = ", ".join(map(str, names[:limit]))
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
 def _cause_block(cause: Cause) -> Any:

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
+from refimpl.checking.judge.verdict import PASSING
 from refimpl.cli.output import console, json_option, print_json
 from refimpl.errors import check_number
 from refimpl.teaching.narration import function_names, narrate, narrate_comparison
-from refimpl.teaching.second_opinion import second_opinion
+from refimpl.teaching.tff_comparison import compare_with
 from refimpl.teaching.worked_round import BAD_LABELS, Problem, work_round
 
 _MAX_EPOCHS = 100  # each adds five lines
@@ -54,18 +55,18 @@ def command(tff: bool, as_json: bool, **settings: Any) -> None:
       refimpl explain --bad-client wild
       refimpl explain --weighting uniform --tff
     """
-    worked, rows = work_round(Problem(**settings)), []
+    worked = work_round(Problem(**settings))
+    comparison = None
     if tff:
         from tff_backend import TffBackend
 
-        rows = second_opinion(worked, TffBackend(worked.problem.recipe))
-    match = all(row.ok for row in rows)
+        comparison = compare_with(TffBackend(worked.problem.recipe), worked)
     if as_json:
-        compared = {"verdict": "match" if match else "mismatch", "rows": [*map(asdict, rows)]}
-        extras = {"functions": function_names(), "tff": compared if tff else None}
+        extras = {"functions": function_names(), "tff": comparison and asdict(comparison)}
         print_json(asdict(worked) | extras)
     else:
         console().print(narrate(worked))
-        console().print(narrate_comparison(rows) if tff else "To check it against TFF, add --tff.")
-    if not match:
+        invitation = "To check it against TFF, add --tff."
+        console().print(narrate_comparison(comparison) if comparison else invitation)
+    if comparison and comparison.verdict not in PASSING:
         raise click.exceptions.Exit(1)

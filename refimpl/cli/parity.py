@@ -6,25 +6,33 @@ from typing import Any
 
 import click
 
+from refimpl.checking.judge.gaps import worst_of
 from refimpl.checking.judge.lockstep import Lockstep, PairedRound
+from refimpl.checking.judge.verdict import PASSING, Verdict, worst_verdict
 from refimpl.cli.data_options import DataOptions, data_options
 from refimpl.cli.model_options import ModelOptions, model_options
 from refimpl.cli.output import console, json_option, print_json, report_option
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
 from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, run_facts
-from refimpl.engine.numpy_backend import NumpyBackend
 from refimpl.report.history import History
+from refimpl.text import plural
 from refimpl.training.rounds import round_row
 
 _COLUMNS = {
     **TRAINING_COLUMNS,
     "gap": ("gap", ".1e"),
     "allowance": ("allowance", ".1e"),
+    "free_gap": ("free gap", ".1e"),
     "numpy_seconds": ("NumPy s", ".3f"),
     "tff_seconds": ("TFF s", ".3f"),
 }
-_STYLES = {"mismatch": "bold red", "inconclusive": "bold yellow", "match": "bold green"}
+_STYLES = {
+    "match": "bold green",
+    "consistent": "bold green",
+    "inconclusive": "bold yellow",
+    "mismatch": "bold red",
+}
 
 
 @click.command()
@@ -46,6 +54,7 @@ def command(
 
     By default: a small float64 CNN on the bundled digits, split unevenly among 10 clients, with
     a client rate that decays by 5% a round. The gap is the largest difference in any weight.
+    Optimizer states, learning rates, counts and losses are compared too.
 
     \b
     Examples:
@@ -55,15 +64,18 @@ def command(
     """
     model = dataclasses.replace(model, dtype=model.dtype or "float64")
     problem = model.load(data, plan.seed, partition="uneven")
-    recipe, federation = algorithm.build(problem, plan.seed, decay=0.95), problem.federation
+    recipe = algorithm.build(problem, plan.seed, decay=0.95)
     with console(stderr=True).status("Loading TensorFlow Federated"):
         from tff_backend import TffBackend
 
-    pair = Lockstep(NumpyBackend(recipe), TffBackend(recipe), problem.weights)
-    facts, rows = run_facts(recipe, federation), []
-    table, history = RoundTable(facts, _COLUMNS, as_json), History(recipe, rounds=plan.rounds)
+    pair = Lockstep(recipe, TffBackend(recipe), problem.weights)
+    facts = run_facts(recipe, problem.federation)
+    columns = {k: v for k, v in _COLUMNS.items() if k != "free_gap" or not pair.free_running}
+    table = RoundTable(facts, columns, as_json)
+    history = History(recipe, rounds=plan.rounds)
+    rows = []
     for round in table.rounds(0, plan.rounds):
-        cohort = plan.cohort(federation, round)
+        cohort = plan.cohort(problem.federation, round)
         paired = pair.next(cohort)
         rows.append(_row(paired))
         table.add(rows[-1])
@@ -81,39 +93,45 @@ def command(
         )
     if as_json:
         print_json({"verdict": verdict, "findings": findings, "run": facts, "rounds": rows})
-    raise SystemExit(int(verdict != "match"))
+    raise SystemExit(0 if verdict in PASSING else 1)
 
 
 def _row(paired: PairedRound) -> dict[str, Any]:
+    worst = worst_of(paired.tensors)
     return round_row(paired.expected) | {
         "tff_client_learning_rate": paired.observed.client_learning_rate,
         "tff_server_learning_rate": paired.observed.server_learning_rate,
-        "verdict": paired.verdict,
-        "tensor": paired.worst.name,
-        "gap": paired.worst.gap,
-        "allowance": paired.worst.allowance,
-        "numpy_seconds": paired.seconds[0],
-        "tff_seconds": paired.seconds[1],
-        "differences": list(paired.differences),
+        "verdict": paired.judgement.verdict,
+        "tensor": worst.name,
+        "gap": worst.gap,
+        "allowance": worst.allowance,
+        "free_gap": paired.free_gap,
+        "numpy_seconds": paired.reference_seconds,
+        "tff_seconds": paired.other_seconds,
+        "differences": paired.remarks,
     }
 
 
-def _conclusion(rows: list[dict[str, Any]], free_running: bool) -> tuple[str, list[str]]:
-    for verdict in ("mismatch", "inconclusive"):
-        if row := next((row for row in rows if row["verdict"] == verdict), None):
-            advice = "float64 settles what float32 cannot." if verdict == "inconclusive" else ""
-            return verdict, [f"in round {row['round']}, {'; '.join(row['differences'])}.", advice]
+def _conclusion(rows: list[dict[str, Any]], free_running: bool) -> tuple[Verdict, list[str]]:
+    verdict = worst_verdict(row["verdict"] for row in rows)
+    apart = (
+        f"Each running on its own, they were at most {max(r['free_gap'] for r in rows):.1e} apart."
+    )
+    first = next(row for row in rows if row["verdict"] == verdict)
+    if verdict not in PASSING:
+        return verdict, [f"in round {first['round']}, {'; '.join(first['differences'])}.", apart]
     if all(row["rejected"] for row in rows):
         finding = "both backends rejected every round, so no update was compared."
         return "inconclusive", [finding, "Lower --client-rate, or run refimpl doctor."]
-    free = free_running and not any(row["differences"] for row in rows)
-    how = "each backend running on its own" if free else "compared a round at a time"
+
+    count = plural(len(rows), "round")
+    how = "each backend running on its own" if free_running else "compared a round at a time"
+    finding = f"weights, optimizer states, rates and losses agree over {count}, {how}."
+    if verdict == "consistent":
+        finding = f"over {count} the backends differ only as far as training magnifies rounding."
     numpy, tff = (
         statistics.median(row[f"{x}_seconds"] for row in rows[1:] or rows) for x in ("numpy", "tff")
     )
-    count = f"{len(rows)} round{'s' * (len(rows) > 1)}"
-    return "match", [
-        f"weights, rates and losses agree over {count}, {how}.",
-        f"Largest gap {max(row['gap'] for row in rows):.1e}. "
-        f"A typical round took {numpy:.3f} s in NumPy and {tff:.3f} s in TFF.",
-    ]
+    largest = apart if free_running else f"Largest gap {max(r['gap'] for r in rows):.1e}. {apart}"
+    timing = f"A typical round took {numpy:.3f} s in NumPy and {tff:.3f} s in TFF."
+    return verdict, [finding, largest, timing]

@@ -5,11 +5,11 @@ from typing import Any
 
 from rich.progress import track
 
-from refimpl.checking.findings import listing
 from refimpl.cli.output import console
 from refimpl.data.federation import Federation
 from refimpl.descriptions.recipes import Recipe
 from refimpl.summaries import short
+from refimpl.text import listing
 
 Columns = Mapping[str, tuple[str, str]]  # a row's key -> (its heading, its format)
 TRAINING_COLUMNS = {

@@ -16,7 +16,7 @@ from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
 from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, run_facts
 from refimpl.descriptions.recipes import Recipe
-from refimpl.engine.numpy_backend import NumpyBackend
+from refimpl.engine.backend import NumpyBackend
 from refimpl.errors import InputError
 from refimpl.extras import require
 from refimpl.files.models import check_savable, save_model

@@ -1,10 +1,10 @@
-"""Descriptions of how the server combines deltas: guards in front of a mean or a user's rule."""
+"""Descriptions of how the server combines deltas. As in TFF, one aggregator can wrap another."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from refimpl.descriptions.fields import Description, one_of, positive
 from refimpl.errors import InputError, check_kind, check_number
@@ -14,8 +14,19 @@ from refimpl.weights import Array, Weights
 Rule = Callable[[list[Weights], list[float]], Sequence[Array]]
 
 
+class _Aggregator(Description):
+    measurements: ClassVar[tuple[str, ...]] = ()  # what it reports of a round, under TFF's names
+    # Whether TFF works out part of its result in float32, even for a float64 model.
+    float32_in_tff: ClassVar[bool] = False
+
+    @property
+    def initial_estimates(self) -> dict[str, float]:
+        """What it keeps between rounds."""
+        return {}
+
+
 @dataclass(frozen=True)
-class Mean(Description):
+class Mean(_Aggregator):
     """The mean that the recipe's `weighting` asks for."""
 
 
@@ -43,16 +54,15 @@ def check_aggregator(where: str, value: Any) -> "Aggregator":
     if callable(value) and not isinstance(value, type):
         return value
     hint = "No other of TFF's aggregators is supported; a function (deltas, weights) also works."
-    return check_kind(where, value, (Mean, Clipping, Zeroing), hint)
+    return check_kind(where, value, get_args(BuiltIn), hint, exact=True)
 
 
 @dataclass(frozen=True)
-class _Guard(Description):
+class _NormBound(_Aggregator):
     norm: float | AdaptiveNorm
     inner: "Aggregator" = Mean()
 
-    name: ClassVar[str]  # these two are the names of TFF's measurements
-    count_name: ClassVar[str]
+    name: ClassVar[str]  # in TFF's state and measurements
     checks = {
         "norm": lambda at, norm: norm if isinstance(norm, AdaptiveNorm) else positive(at, norm),
         "inner": check_aggregator,
@@ -61,29 +71,39 @@ class _Guard(Description):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if any(guard.name == self.name for guard in unwrap(self.inner)[0]):
+        if any(type(inner) is type(self) for inner in built_in_parts(self.inner)):
             kind = type(self).__name__
             raise InputError(kind, f"one {kind} in a chain", "two", "Keep the tighter one.")
 
+    @property
+    def initial_estimates(self) -> dict[str, float]:
+        return (
+            {self.name: self.norm.initial_estimate} if isinstance(self.norm, AdaptiveNorm) else {}
+        )
+
 
 @dataclass(frozen=True)
-class Clipping(_Guard):
+class Clipping(_NormBound):
     """Shrinks a delta whose Euclidean norm exceeds `norm` to that norm, and hands on to `inner`."""
 
-    name, count_name, norm_order = "clipping", "clipped_count", 2
+    name = "clipping"
+    measurements = "clipping_norm", "clipped_count"
+    float32_in_tff = True
+    norm_order = 2
 
 
 @dataclass(frozen=True)
-class Zeroing(_Guard):
+class Zeroing(_NormBound):
     """Zeroes a delta whose norm exceeds `norm`, and hands on to `inner`. Its weight stays."""
 
     norm_order: float = math.inf
 
-    name, count_name = "zeroing", "zeroed_count"
+    name = "zeroing"
+    measurements = "zeroing_norm", "zeroed_count"
 
 
-Guard = Clipping | Zeroing
-Aggregator = Mean | Guard | Rule
+BuiltIn = Mean | Clipping | Zeroing
+Aggregator = BuiltIn | Rule
 
 
 def robust_aggregator(*, zeroing: bool = True, clipping: bool = True) -> Aggregator:
@@ -96,22 +116,21 @@ def robust_aggregator(*, zeroing: bool = True, clipping: bool = True) -> Aggrega
     return aggregator
 
 
-def unwrap(aggregator: Aggregator) -> tuple[list[Guard], Mean | Rule]:
-    """The guards from the outside in, and what lies at their centre."""
-    guards = []
-    while isinstance(aggregator, Clipping | Zeroing):
-        guards.append(aggregator)
-        aggregator = aggregator.inner
-    return guards, aggregator
+def parts(aggregator: Aggregator) -> Iterator[Aggregator]:
+    """An aggregator and those that it wraps, from the outside in."""
+    yield aggregator
+    if not callable(aggregator) and hasattr(aggregator, "inner"):
+        yield from parts(aggregator.inner)
 
 
-def clips(aggregator: Aggregator) -> bool:
-    return any(isinstance(guard, Clipping) for guard in unwrap(aggregator)[0])
+def built_in_parts(aggregator: Aggregator) -> list[BuiltIn]:
+    return [part for part in parts(aggregator) if not callable(part)]
+
+
+def users_rule(aggregator: Aggregator) -> Rule | None:
+    return next((part for part in parts(aggregator) if callable(part)), None)
 
 
 def initial_estimates(aggregator: Aggregator) -> dict[str, float]:
-    return {
-        guard.name: guard.norm.initial_estimate
-        for guard in unwrap(aggregator)[0]
-        if isinstance(guard.norm, AdaptiveNorm)
-    }
+    estimates = (part.initial_estimates for part in built_in_parts(aggregator))
+    return {name: value for each in estimates for name, value in each.items()}

@@ -4,11 +4,12 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
-from refimpl.errors import check_choice, check_count, check_number
+from refimpl.errors import InputError, check_choice, check_count, check_number
 
 Check = Callable[[str, Any], Any]  # (where, value) -> the value in its standard form
+Entry = TypeVar("Entry")
 
 
 class Description:
@@ -19,9 +20,20 @@ class Description:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if check := self.checks.get(field.name):
-                value = check(f"{type(self).__name__}({field.name})", getattr(self, field.name))
-                object.__setattr__(self, field.name, value)
+            where = f"{type(self).__name__}({field.name})"
+            if field.name not in self.checks:
+                raise TypeError(f"{where} has no entry in `checks`")
+            value = self.checks[field.name](where, getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+
+
+def implementation(table: Mapping[type, Entry], description: object, backend: str) -> Entry:
+    """A backend's code for a description. One that it lacks is refused, and never skipped."""
+    if type(description) not in table:
+        expected = "one of " + ", ".join(kind.__name__ for kind in table)
+        hint = "docs/architecture.md says how to add one."
+        raise InputError(backend, expected, type(description).__name__, hint)
+    return table[type(description)]
 
 
 def optional(check: Check) -> Check:

@@ -91,5 +91,5 @@ BY_NAME: dict[str, Initializer] = {
 def check_initializer(where: str, value: Any) -> Initializer:
     if isinstance(value, str):
         return BY_NAME[check_choice(where, value, BY_NAME)]
-    hint = "Use a name such as 'he_normal', or a record from refimpl.descriptions.initializers."
-    return check_kind(where, value, get_args(Initializer), hint)
+    hint = "Use a name such as 'he_normal', or a record from refimpl.initializers."
+    return check_kind(where, value, get_args(Initializer), hint, exact=True)

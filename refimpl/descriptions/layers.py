@@ -1,5 +1,6 @@
 """Descriptions of layers, with Keras's class names, argument names and defaults."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from refimpl.descriptions.fields import (
 )
 from refimpl.descriptions.initializers import Initializer, check_initializer
 from refimpl.descriptions.regularizers import L1L2, check_regularizer
+from refimpl.descriptions.shapes import Shape, Size, pair, reshaped, window_positions, with_axes
 from refimpl.errors import InputError, brief, check_count, check_number
 
 ACTIVATIONS = ("linear", "relu", "tanh", "sigmoid", "softmax")
@@ -52,7 +54,7 @@ class Layer(Description):
     checks = {
         **dict.fromkeys(["units", "filters", "input_dim", "output_dim"], check_count),
         **dict.fromkeys(["kernel_size", "pool_size", "dilation_rate"], _pair),
-        **dict.fromkeys(["trainable", "use_bias", "center", "scale"], flag),
+        **dict.fromkeys(["trainable", "training", "use_bias", "center", "scale"], flag),
         **dict.fromkeys(["alpha", "negative_slope", "threshold"], check_number),
         **dict.fromkeys(["rate", "momentum"], fraction),
         **{f"{name}_initializer": check_initializer for name in _WEIGHT_NAMES},
@@ -68,6 +70,19 @@ class Layer(Description):
         "seed": optional(from_zero),
     }
 
+    def output_shape(self, shape: Shape) -> Shape:
+        """For one example of `shape`. A layer that does not fit it raises an InputError."""
+        raise NotImplementedError(f"{type(self).__name__} must give its output_shape")
+
+    def weight_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """By name, in Keras's order and layout."""
+        return {}
+
+
+class _SameShape(Layer):
+    def output_shape(self, shape: Shape) -> Shape:
+        return shape
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Affine(Layer):
@@ -77,21 +92,31 @@ class _Affine(Layer):
     bias_regularizer: L1L2 | str | None = None
 
 
+def _kernel_and_bias(kernel: Shape, use_bias: bool) -> dict[str, Shape]:
+    return {"kernel": kernel, "bias": kernel[-1:]} if use_bias else {"kernel": kernel}
+
+
 @dataclass(frozen=True)
 class Dense(_Affine):
     units: int
     activation: str | None = None
     use_bias: bool = True
 
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], self.units)
+
+    def weight_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return _kernel_and_bias((shape[-1], self.units), self.use_bias)
+
 
 @dataclass(frozen=True)
 class Conv2D(_Affine):
     filters: int
-    kernel_size: Any
-    strides: Any = (1, 1)
+    kernel_size: Size
+    strides: Size = (1, 1)
     padding: str = "valid"
     _: KW_ONLY
-    dilation_rate: Any = (1, 1)
+    dilation_rate: Size = (1, 1)
     activation: str | None = None
     use_bias: bool = True
 
@@ -99,21 +124,35 @@ class Conv2D(_Affine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if max(self.strides) > 1 and max(self.dilation_rate) > 1:
+        if max(pair(self.strides)) > 1 and max(pair(self.dilation_rate)) > 1:
             found = f"strides {self.strides} and dilation_rate {self.dilation_rate}"
             hint = "TensorFlow runs only one of the two; set the other to 1."
             raise InputError("Conv2D", "strides or dilation", found, hint)
 
+    def output_shape(self, shape: Shape) -> Shape:
+        sizes = zip(pair(self.kernel_size), pair(self.dilation_rate), strict=True)
+        span = tuple((size - 1) * gap + 1 for size, gap in sizes)
+        positions = window_positions(str(self.name), shape, span, pair(self.strides), self.padding)
+        return (*positions, self.filters)
+
+    def weight_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return _kernel_and_bias((*pair(self.kernel_size), shape[-1], self.filters), self.use_bias)
+
 
 @dataclass(frozen=True)
 class _Pooling(Layer):
-    pool_size: Any = (2, 2)
-    strides: Any = None
+    pool_size: Size = (2, 2)
+    strides: Size | None = None
     padding: str = "valid"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "strides", self.strides or self.pool_size)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        size = pair(self.pool_size)
+        strides = pair(self.strides or size)
+        return (*window_positions(str(self.name), shape, size, strides, self.padding), shape[-1])
 
 
 @dataclass(frozen=True)
@@ -125,45 +164,54 @@ class AveragePooling2D(_Pooling): ...
 
 
 @dataclass(frozen=True)
-class GlobalAveragePooling1D(Layer): ...
+class GlobalAveragePooling1D(Layer):
+    def output_shape(self, shape: Shape) -> Shape:
+        return with_axes(str(self.name), shape, "steps", "channels")[-1:]
 
 
 @dataclass(frozen=True)
-class GlobalAveragePooling2D(Layer): ...
+class GlobalAveragePooling2D(Layer):
+    def output_shape(self, shape: Shape) -> Shape:
+        return with_axes(str(self.name), shape, "height", "width", "channels")[-1:]
 
 
 @dataclass(frozen=True)
-class Flatten(Layer): ...
+class Flatten(Layer):
+    def output_shape(self, shape: Shape) -> Shape:
+        return (math.prod(shape),)
 
 
 @dataclass(frozen=True)
 class Reshape(Layer):
-    target_shape: tuple[int, ...]
+    target_shape: Shape
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return reshaped(str(self.name), shape, self.target_shape)
 
 
 @dataclass(frozen=True)
-class Activation(Layer):
+class Activation(_SameShape):
     activation: str
 
 
 @dataclass(frozen=True)
-class Softmax(Layer): ...
+class Softmax(_SameShape): ...
 
 
 @dataclass(frozen=True)
-class ReLU(Layer):
+class ReLU(_SameShape):
     max_value: float | None = None
     negative_slope: float = 0.0
     threshold: float = 0.0
 
 
 @dataclass(frozen=True)
-class LeakyReLU(Layer):
+class LeakyReLU(_SameShape):
     alpha: float = 0.3
 
 
 @dataclass(frozen=True)
-class Rescaling(Layer):
+class Rescaling(_SameShape):
     scale: float
     offset: float = 0.0
 
@@ -171,7 +219,7 @@ class Rescaling(Layer):
 
 
 @dataclass(frozen=True)
-class Dropout(Layer):
+class Dropout(_SameShape):
     """With a `seed`, TFF's masks: the same for every client and round. Without, fresh ones."""
 
     rate: float
@@ -180,7 +228,7 @@ class Dropout(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Normalization(Layer):
+class NormalizationLayer(_SameShape):
     """Channels are the last axis."""
 
     epsilon: float = 1e-3
@@ -191,21 +239,44 @@ class _Normalization(Layer):
     beta_regularizer: L1L2 | str | None = None
     gamma_regularizer: L1L2 | str | None = None
 
+    def weight_shapes(self, shape: Shape) -> dict[str, Shape]:
+        wanted = {"gamma": self.scale, "beta": self.center}
+        return {name: shape[-1:] for name, present in wanted.items() if present}
+
 
 @dataclass(frozen=True, kw_only=True)
-class BatchNormalization(_Normalization):
+class BatchNormalization(NormalizationLayer):
+    """`training=False` is Keras's `layer(x, training=False)`: gamma and beta still learn, but the
+    moving statistics stand in for the batch's, and stay as they are.
+    """
+
     momentum: float = 0.99
+    training: bool = True
+
+    def weight_shapes(self, shape: Shape) -> dict[str, Shape]:
+        statistics = dict.fromkeys(["moving_mean", "moving_variance"], shape[-1:])
+        return super().weight_shapes(shape) | statistics
+
+    @property
+    def tracks_statistics(self) -> bool:
+        return self.trainable and self.training
 
 
 @dataclass(frozen=True)
-class LayerNormalization(_Normalization): ...
+class LayerNormalization(NormalizationLayer): ...
 
 
 @dataclass(frozen=True)
-class GroupNormalization(_Normalization):
+class GroupNormalization(NormalizationLayer):
     """`groups=-1` gives each channel a group of its own."""
 
     groups: int = 32
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if not self.groups or shape[-1] % self.groups:
+            expected = f"groups that divide the {shape[-1]} channels"
+            raise InputError(str(self.name), expected, str(self.groups), "Change groups.")
+        return shape
 
 
 @dataclass(frozen=True)
@@ -214,6 +285,12 @@ class Embedding(Layer):
     output_dim: int
     embeddings_initializer: Initializer | str = "uniform"
     embeddings_regularizer: L1L2 | str | None = None
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*shape, self.output_dim)
+
+    def weight_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {"embeddings": (self.input_dim, self.output_dim)}
 
 
 # Each class, with the name that Keras gives its first unnamed instance.

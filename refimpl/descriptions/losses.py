@@ -1,6 +1,7 @@
 """Descriptions of losses, with Keras's names. Each is a mean over the batch."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from refimpl.descriptions.fields import Description, flag
 
@@ -9,6 +10,7 @@ from refimpl.descriptions.fields import Description, flag
 class _Crossentropy(Description):
     from_logits: bool = False
 
+    has_accuracy: ClassVar[bool] = True
     checks = {"from_logits": flag}
 
 
@@ -29,7 +31,10 @@ class BinaryCrossentropy(_Crossentropy):
 
 @dataclass(frozen=True)
 class MeanSquaredError(Description):
-    """Labels are targets, one for each output. It has no accuracy."""
+    """Labels are targets, one for each output."""
+
+    from_logits: ClassVar[bool] = False
+    has_accuracy: ClassVar[bool] = False
 
 
 Loss = (

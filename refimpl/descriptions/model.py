@@ -12,14 +12,21 @@ import numpy as np
 from refimpl import seeds
 from refimpl.descriptions import initializers
 from refimpl.descriptions.fields import Description
-from refimpl.descriptions.layers import DEFAULT_NAMES, Embedding, Layer, check_sizes
+from refimpl.descriptions.layers import (
+    DEFAULT_NAMES,
+    BatchNormalization,
+    Embedding,
+    Layer,
+    check_sizes,
+)
 from refimpl.descriptions.regularizers import L1L2
-from refimpl.descriptions.shapes import Shape, output_shape, weight_shapes
+from refimpl.descriptions.shapes import Shape
 from refimpl.display import Displayed
 from refimpl.errors import InputError, brief, check_choice, check_kind
 
 MAX_LAYERS = 1000
 MAX_VALUES = 10**9  # in all the weights, and in one example's output from one layer
+Role = Literal["trainable", "statistic", "frozen"]
 _STATISTICS = {"moving_mean": "zeros", "moving_variance": "ones"}
 
 
@@ -29,9 +36,14 @@ class Parameter:
 
     name: str
     shape: Shape
-    role: Literal["trainable", "statistic", "frozen"]
+    role: Role
     initializer: initializers.Initializer
     regularizer: L1L2 | None
+
+    @property
+    def layer(self) -> str:
+        """The name of the layer that it belongs to."""
+        return self.name.rpartition("/")[0]
 
     @property
     def size(self) -> int:
@@ -54,7 +66,7 @@ def _named_layers(where: str, layers: Iterable[Any]) -> tuple[Layer, ...]:
         raise InputError(where, f"1 to {MAX_LAYERS} layers", found, "Change the list of layers.")
     hint = "No other layer is supported. tff_backend.from_keras converts a Keras model."
     for index, layer in enumerate(layers):
-        check_kind(f"layer {index}", layer, tuple(DEFAULT_NAMES), hint)
+        check_kind(f"layer {index}", layer, tuple(DEFAULT_NAMES), hint, exact=True)
     taken = [layer.name for layer in layers if layer.name]
     for index, layer in enumerate(layers):
         if layer.name is None:
@@ -109,7 +121,7 @@ class Model(Description, Displayed):
         """One example's shape before each layer, and after the last."""
         shapes = [self.input_shape]
         for layer in self.layers:
-            shapes.append(output_shape(layer, shapes[-1]))
+            shapes.append(layer.output_shape(shapes[-1]))
         return tuple(shapes)
 
     @property
@@ -126,7 +138,7 @@ class Model(Description, Displayed):
         return tuple(
             _parameter(layer, name, shape)
             for layer, inputs in zip(self.layers, self.shapes, strict=False)
-            for name, shape in weight_shapes(layer, inputs).items()
+            for name, shape in layer.weight_shapes(inputs).items()
         )
 
     def with_role(self, *roles: str) -> tuple[Parameter, ...]:
@@ -139,11 +151,13 @@ class Model(Description, Displayed):
 
 
 def _parameter(layer: Layer, name: str, shape: Shape) -> Parameter:
-    role: Any = "statistic" if name in _STATISTICS else "trainable"
+    role: Role = "trainable" if layer.trainable else "frozen"
+    if isinstance(layer, BatchNormalization) and name in _STATISTICS:
+        role = "statistic" if layer.tracks_statistics else "frozen"
     return Parameter(
         f"{layer.name}/{name}",
         shape,
-        role if layer.trainable else "frozen",
+        role,
         getattr(layer, f"{name}_initializer", None) or initializers.BY_NAME[_STATISTICS[name]],
         getattr(layer, f"{name}_regularizer", None),
     )

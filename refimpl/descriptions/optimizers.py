@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from refimpl.descriptions.fields import Description, fraction, optional, positive
+from refimpl.descriptions.fields import Description, fraction, optional
 from refimpl.descriptions.schedules import PerBatch, Rate, check_rate
 from refimpl.errors import check_kind, check_number
 
@@ -14,11 +14,20 @@ class _Optimizer(Description):
 
     checks = {
         **dict.fromkeys(["beta_1", "beta_2", "decay"], fraction),
-        **dict.fromkeys(["weight_decay", "initial_preconditioner_value"], check_number),
+        **dict.fromkeys(["weight_decay", "initial_preconditioner_value", "epsilon"], check_number),
         "learning_rate": check_rate,
         "momentum": optional(fraction),
-        "epsilon": positive,
     }
+
+    @property
+    def slots(self) -> dict[str, float]:
+        """What it remembers of each weight, under TFF's names, with their first values."""
+        raise NotImplementedError(f"{type(self).__name__} must name its slots")
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether it divides by the size of past gradients, which magnifies rounding errors."""
+        return "preconditioner" in self.slots
 
 
 @dataclass(frozen=True)
@@ -26,12 +35,20 @@ class SGD(_Optimizer):
     learning_rate: Rate | PerBatch = 0.01
     momentum: float | None = None
 
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"accumulator": 0.0} if self.momentum else {}
+
 
 @dataclass(frozen=True)
 class _Moments(_Optimizer):
     beta_1: float = 0.9
     beta_2: float = 0.999
     epsilon: float = 1e-7
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"accumulator": 0.0, "preconditioner": 0.0}
 
 
 @dataclass(frozen=True)
@@ -48,11 +65,19 @@ class Yogi(_Moments):
     epsilon: float = 1e-3
     initial_preconditioner_value: float = 1e-6
 
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"accumulator": 0.0, "preconditioner": self.initial_preconditioner_value}
+
 
 @dataclass(frozen=True)
 class Adagrad(_Optimizer):
     initial_preconditioner_value: float = 0.1
     epsilon: float = 1e-7
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"preconditioner": self.initial_preconditioner_value}
 
 
 @dataclass(frozen=True)
@@ -60,19 +85,14 @@ class RMSprop(_Optimizer):
     decay: float = 0.9
     epsilon: float = 1e-7
 
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"preconditioner": 0.0}
+
 
 Optimizer = SGD | Adam | AdamW | Yogi | Adagrad | RMSprop
 
 
-def slot_names(optimizer: Optimizer) -> tuple[str, ...]:
-    """What the optimizer remembers of each weight, under TFF's names."""
-    if isinstance(optimizer, SGD):
-        return ("accumulator",) if optimizer.momentum else ()
-    if isinstance(optimizer, Adagrad | RMSprop):
-        return ("preconditioner",)
-    return ("accumulator", "preconditioner")
-
-
 def check_optimizer(where: str, value: Any) -> Optimizer:
     hint = "No other is supported. tff_backend.from_keras_optimizer translates Keras's."
-    return check_kind(where, value, get_args(Optimizer), hint)
+    return check_kind(where, value, get_args(Optimizer), hint, exact=True)

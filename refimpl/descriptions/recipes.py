@@ -1,6 +1,6 @@
 """Descriptions of federated algorithms: everything that a backend needs to run a round."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any, get_args
 
@@ -37,7 +37,9 @@ class _Recipe(Description):
 
     checks = {
         "model": partial(check_kind, kinds=(Model,), hint="tff_backend.from_keras makes one."),
-        "loss": partial(check_kind, kinds=get_args(Loss), hint="No other loss is supported."),
+        "loss": partial(
+            check_kind, kinds=get_args(Loss), hint="No other loss is supported.", exact=True
+        ),
         "aggregator": check_aggregator,
         "statistics": one_of("averaged", "frozen"),
         "seed": from_zero,
@@ -63,6 +65,12 @@ class _Recipe(Description):
         """The arrays that a round changes, and so the arrays of a delta."""
         averaged = ["statistic"] if self.statistics == "averaged" else []
         return self.model.with_role("trainable", *averaged)
+
+    @property
+    def kept_optimizers(self) -> dict[str, Optimizer]:
+        """Those whose state the server keeps between rounds, by their names in a `State`."""
+        names = (field.name for field in fields(self))
+        return {n: getattr(self, n) for n in names if n in ("server_optimizer", "base_optimizer")}
 
 
 @dataclass(frozen=True)
@@ -123,4 +131,4 @@ Recipe = FedAvg | FedProx | FedSGD | MimeLite
 
 def check_recipe(value: Any) -> Recipe:
     hint = "No other algorithm is supported. Wrap a model as FedAvg(model, SGD(0.02))."
-    return check_kind("recipe", value, get_args(Recipe), hint)
+    return check_kind("recipe", value, get_args(Recipe), hint, exact=True)

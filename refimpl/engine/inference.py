@@ -2,27 +2,28 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from refimpl.backend import Batch
 from refimpl.batch_checks import check_inputs
 from refimpl.descriptions.losses import Loss
 from refimpl.descriptions.model import Model
-from refimpl.engine.losses import loss_and_gradient
-from refimpl.engine.metrics import Tally
+from refimpl.engine.losses import score_and_gradient
+from refimpl.engine.objective import BatchKey, MetricSums
 from refimpl.engine.steps import layer_steps, pool_early
 from refimpl.errors import check_kind
 from refimpl.files.weights import check_weights
-from refimpl.weights import Array
+from refimpl.weights import Array, WeightsLike
 
 _VALUES_AT_ONCE = 2**20  # in one layer's output; this bounds memory for any number of rows
 
 
 class Predictor:
-    def __init__(self, model: Model, weights: Any) -> None:
-        self.model, self.weights = model, check_weights(model, weights).map(np.ascontiguousarray)
+    def __init__(self, model: Model, weights: WeightsLike) -> None:
+        self.model = model
+        self.weights = dict(check_weights(model, weights).map(np.ascontiguousarray).items())
         self.steps = pool_early(layer_steps(model, training=False))
         self.rows = max(1, _VALUES_AT_ONCE // max(map(math.prod, model.shapes)))
 
@@ -31,24 +32,19 @@ class Predictor:
         for start in range(0, len(x), self.rows):
             y = x[start : start + self.rows]
             for step in self.steps:
-                weights = [self.weights[name] for name in step.weights]
                 with np.errstate(over="ignore"):  # sigmoid may pass through infinity to reach 0
-                    y = step.function(y, *weights, **step.settings)[0]
+                    y = step.run(y, self.weights, BatchKey())[0]
             outputs[start : start + self.rows] = y
         return outputs
 
-    def score(self, loss: Loss, batches: Iterable[Batch]) -> Tally:
-        tally = Tally(loss)
-        with np.errstate(all="ignore"):  # what overflows shows in the loss
-            for x, y in batches:
-                tally.batches += 1
-                if len(x):
-                    output = self(x)
-                    tally.add(loss_and_gradient(loss, output, y)[0], output, y)
-        return tally
+    def score(self, loss: Loss, batches: Iterable[Batch]) -> MetricSums:
+        scores = MetricSums()
+        for x, y in batches:
+            scores.add(score_and_gradient(loss, self(x), y)[0] if len(x) else MetricSums(batches=1))
+        return scores
 
 
-def predict(model: Model, weights: Any, x: Any) -> Array:
+def predict(model: Model, weights: WeightsLike, x: ArrayLike) -> Array:
     """The model's output for each row of `x`, as Keras's `predict` gives it.
 
     >>> from refimpl import Dense

@@ -4,20 +4,27 @@ On probabilities, TFF clips to [ε, 1 − ε] first, and a clipped value passes 
 So a confidently wrong example teaches nothing. Plain Keras recovers the logits instead.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from refimpl.descriptions import losses
+from refimpl.descriptions.fields import implementation
 from refimpl.engine.layers.activations import sigmoid
+from refimpl.engine.objective import MetricSums
 from refimpl.weights import Array
 
 EPSILON = 1e-7
 
 
-def loss_and_gradient(loss: losses.Loss, output: Array, y: Array) -> tuple[float, Array]:
-    """The sum of the rows' losses, and the gradient of their mean."""
-    total, gradient = _FORMULAS[type(loss), getattr(loss, "from_logits", False)](output, y)
+def score_and_gradient(loss: losses.Loss, output: Array, y: Array) -> tuple[MetricSums, Array]:
+    """The batch's score, and the gradient of its mean loss."""
+    formula = implementation(LOSSES, loss, "NumpyBackend")
+    total, gradient = (formula.on_logits if loss.from_logits else formula.on_outputs)(output, y)
     gradient /= len(y)
-    return float(total), gradient
+    correct = formula.correct(output, y, loss.from_logits)
+    return MetricSums(float(total), correct, len(y), batches=1), gradient
 
 
 def _clip(p: Array) -> Array:
@@ -82,12 +89,31 @@ def _squared_error(z: Array, y: Array) -> tuple[Array, Array]:
     return (error * error).sum() / outputs, 2 * error / outputs
 
 
-_FORMULAS = {
-    (losses.SparseCategoricalCrossentropy, False): _sparse,
-    (losses.SparseCategoricalCrossentropy, True): _sparse_logits,
-    (losses.CategoricalCrossentropy, False): _categorical,
-    (losses.CategoricalCrossentropy, True): _categorical_logits,
-    (losses.BinaryCrossentropy, False): _binary,
-    (losses.BinaryCrossentropy, True): _binary_logits,
-    (losses.MeanSquaredError, False): _squared_error,
+def _sparse_correct(output: Array, y: Array, from_logits: bool) -> float:
+    return int(np.count_nonzero(output.argmax(axis=1) == y))
+
+
+def _categorical_correct(output: Array, y: Array, from_logits: bool) -> float:
+    return _sparse_correct(output, y.argmax(axis=1), from_logits)
+
+
+def _binary_correct(output: Array, y: Array, from_logits: bool) -> float:
+    """A row with several outputs can be partly correct."""
+    predicted = output > (0.0 if from_logits else 0.5)
+    return int(np.count_nonzero(predicted == y)) / y.shape[1]
+
+
+class Formula(NamedTuple):
+    on_outputs: Callable[[Array, Array], tuple[Array, Array]]
+    on_logits: Callable[[Array, Array], tuple[Array, Array]]
+    correct: Callable[[Array, Array, bool], float]  # how many rows are
+
+
+LOSSES: dict[type, Formula] = {
+    losses.SparseCategoricalCrossentropy: Formula(_sparse, _sparse_logits, _sparse_correct),
+    losses.CategoricalCrossentropy: Formula(
+        _categorical, _categorical_logits, _categorical_correct
+    ),
+    losses.BinaryCrossentropy: Formula(_binary, _binary_logits, _binary_correct),
+    losses.MeanSquaredError: Formula(_squared_error, _squared_error, lambda *_: 0.0),
 }

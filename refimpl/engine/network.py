@@ -1,56 +1,76 @@
-"""Backpropagation: run a chain of steps forward, then the chain rule backward."""
+"""A neural network as an objective: run its steps forward, then the chain rule backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from refimpl.backend import Batch
 from refimpl.descriptions.losses import Loss
-from refimpl.engine import losses, penalties
-from refimpl.engine.layers.dropout import Moment, dropout
-from refimpl.engine.layout import Layout
-from refimpl.engine.metrics import Tally
-from refimpl.engine.steps import Step
+from refimpl.descriptions.recipes import Recipe
+from refimpl.engine import losses
+from refimpl.engine.objective import BatchKey, Layout, MetricSums
+from refimpl.engine.steps import Step, as_float32, layer_steps, pool_early
 from refimpl.weights import Array
 
+Arrays = dict[str, Array]
 
+
+@dataclass(frozen=True)
 class Network:
-    """One client's own copy of the model: weights `w`, and room for their gradient `g`."""
+    steps: Sequence[Step]
+    layout: Layout
+    loss: Loss
 
-    def __init__(self, steps: list[Step], layout: Layout, loss: Loss, w: Array, seed: int) -> None:
-        self.steps, self.layout, self.loss, self.seed = steps, layout, loss, seed
-        self.w, self.g = w.copy(), np.empty_like(w)
-        self.weights, self.gradients = layout.unpack(self.w), layout.unpack(self.g)
-        self.tally = Tally(loss)
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Network":
+        model = recipe.model
+        steps = pool_early(layer_steps(model, training=True))
+        return cls(steps, Layout(model.parameters, recipe.moving, model.dtype), recipe.loss)
 
-    def gradient(self, x: Array, y: Array) -> Array:
-        """∂(the batch's mean loss)/∂w, which the next call overwrites. It also scores the batch."""
-        if len(x):
-            self._backpropagate(x, y)
-        else:
-            self.g[:] = 0
-        self.tally.batches += 1
-        penalties.add(self.layout, self.weights, self.gradients)
-        return self.g
+    @property
+    def has_accuracy(self) -> bool:
+        return self.loss.has_accuracy
 
-    def _backpropagate(self, x: Array, labels: Array) -> None:
+    def gradient(self, w: Array, batch: Batch, key: BatchKey) -> tuple[Array, MetricSums]:
+        g = np.empty_like(w)
+        weights = self.layout.views(w)
+        gradients = self.layout.views(g)
+        if len(batch[0]):
+            score = self._backpropagate(weights, gradients, batch, key)
+        else:  # TFF takes a step even on a batch of no rows
+            g[:] = 0
+            score = MetricSums(batches=1)
+        self._add_penalties(weights, gradients)
+        return g[: self.layout.moving], score
+
+    def _backpropagate(
+        self, weights: Arrays, gradients: Arrays, batch: Batch, key: BatchKey
+    ) -> MetricSums:
+        x, labels = batch
         tape: list[tuple[Step, Callable[..., Array], Callable[..., object] | None]] = []
         for step in self.steps:
-            settings = step.settings
-            if step.function is dropout:
-                moment = Moment(self.seed, self.tally.batches, self.tally.examples)
-                settings = settings | {"moment": moment}
-            weights = [self.weights[name] for name in step.weights]
-            x, backward, gradient = step.function(x, *weights, **settings)
+            x, backward, gradient = step.run(x, weights, key)
             learns = gradient if step.layer.trainable else None
             if learns or tape:  # nothing below the first weights needs a backward pass
                 tape.append((step, backward, learns))
 
-        loss, dy = losses.loss_and_gradient(self.loss, x, labels)
-        self.tally.add(loss, x, labels)
+        score, dy = losses.score_and_gradient(self.loss, x, labels)
 
         while tape:
             step, backward, gradient = tape.pop()
             if gradient:
-                gradient(dy, *[self.gradients[name] for name in step.weights])
+                gradient(dy, *[gradients[name] for name in step.weights])
             if tape:
                 dy = backward(dy)
+        return score
+
+    def _add_penalties(self, weights: Arrays, gradients: Arrays) -> None:
+        """g += l1·sign(w) + 2·l2·w, for each trainable array that has a regularizer."""
+        for parameter in self.layout.parameters:
+            if (penalty := parameter.regularizer) and parameter.role == "trainable":
+                w, g = weights[parameter.name], gradients[parameter.name]
+                if penalty.l1:
+                    g += as_float32(penalty.l1) * np.sign(w)
+                if penalty.l2:
+                    g += 2 * as_float32(penalty.l2) * w

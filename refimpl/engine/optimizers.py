@@ -1,17 +1,70 @@
-"""TFF's optimizers. Each rule returns what to subtract from the weights `w`.
+"""TFF's optimizers. The contract is `Optimizer`: a state goes in, and the next one comes out.
 
-`g` is the gradient and `t` counts steps from 1. The slots `m` (TFF's accumulator) and `v`
-(its preconditioner) are updated in place.
+Each rule below it returns what to subtract from the weights `w`. `g` is the gradient and `t`
+counts steps from 1. The slots `m` (TFF's accumulator) and `v` (its preconditioner) change in place.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from refimpl.backend import OptimizerState
+from refimpl.descriptions import optimizers
+from refimpl.descriptions.fields import implementation
 from refimpl.descriptions.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, Yogi
+from refimpl.engine.objective import Layout
 from refimpl.weights import Array
+
+_BLOCK = 2**16  # weights at a time, so that a rule's temporaries stay in the cache
+
+
+class VectorState(NamedTuple):
+    """An `OptimizerState` in which each slot is one vector."""
+
+    steps: int
+    slots: tuple[Array, ...]
+
+    def copy(self) -> "VectorState":
+        return VectorState(self.steps, tuple(slot.copy() for slot in self.slots))
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    settings: optimizers.Optimizer
+    rule: Callable[..., Array]
+    layout: Layout
+
+    @classmethod
+    def of(cls, settings: optimizers.Optimizer, layout: Layout) -> "Optimizer":
+        """Leaves the learning rate behind: it may be a function, which cannot leave the process."""
+        rule = implementation(RULES, settings, "NumpyBackend")
+        return cls(replace(settings, learning_rate=0.0), rule, layout)
+
+    def initialize(self) -> VectorState:
+        size, dtype = self.layout.trainable, self.layout.dtype
+        return VectorState(0, tuple(np.full(size, v, dtype) for v in self.settings.slots.values()))
+
+    def step(self, state: VectorState, w: Array, g: Array, rate: float) -> VectorState:
+        """Moves `w` in place, and reuses the vectors of `state` for the next state."""
+        trainable = self.layout.trainable
+        for start in range(0, trainable, _BLOCK):
+            block = slice(start, min(start + _BLOCK, trainable))
+            slots = [slot[block] for slot in state.slots]
+            w[block] -= self.rule(self.settings, rate, state.steps + 1, w[block], g[block], *slots)
+        if len(g) > trainable:  # statistics take their whole step, whatever the optimizer
+            w[trainable : len(g)] -= g[trainable:]
+        return VectorState(state.steps + 1, state.slots)
+
+    def pack(self, state: OptimizerState) -> VectorState:
+        slots = (self.layout.pack(state.slots[name]) for name in self.settings.slots)
+        return VectorState(state.steps, tuple(slots))
+
+    def unpack(self, state: VectorState) -> OptimizerState:
+        slots = map(self.layout.unpack, state.slots)
+        return OptimizerState(state.steps, dict(zip(self.settings.slots, slots, strict=True)))
 
 
 def sgd(o: SGD, rate: float, t: int, w: Array, g: Array, m: Array | None = None) -> Array:

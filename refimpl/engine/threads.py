@@ -1,9 +1,11 @@
 """How many threads a round uses, its own and BLAS's."""
 
+import collections
 import contextlib
 import functools
 import math
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,29 +19,59 @@ _USUAL_BATCH = 20
 
 
 class _OneBlasThread:
-    """Holds BLAS to one thread while any round runs, and restores it when the last one ends.
+    """Holds BLAS to one thread inside a `with` block.
 
-    Whole clients share cores better than small products do, and sums keep one order, so the
-    bits do not depend on the machine's size. The limit is the process's, hence the count.
+    Whole clients share cores better than small products do, and sums keep one order, so the bits
+    do not depend on the machine's size. Under OpenMP and MKL the limit holds only for the thread
+    that set it, so every thread sets its own. Elsewhere it holds for the process, so the first
+    thread's limit is lifted last.
     """
 
     def __init__(self) -> None:
-        self.lock, self.users, self.limit = threading.Lock(), 0, contextlib.ExitStack()
+        self.lock = threading.Lock()
+        self.depths: collections.Counter[int] = collections.Counter()  # of each thread's blocks
+        self.first = contextlib.ExitStack()
+        self.others: dict[int, contextlib.ExitStack] = {}
 
     def __enter__(self) -> None:
+        thread = threading.get_ident()
         with self.lock:
-            if not self.users:
-                self.limit.enter_context(_prepare_process().limit(limits=1, user_api="blas"))
-            self.users += 1
+            if thread not in self.depths:
+                stack = self.first
+                if self.depths:
+                    stack = self.others[thread] = contextlib.ExitStack()
+                stack.enter_context(_prepare_process().limit(limits=1, user_api="blas"))
+            self.depths[thread] += 1
 
     def __exit__(self, *exception: object) -> None:
+        thread = threading.get_ident()
         with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.limit.close()
+            if thread not in self.depths:  # a generator that another thread began
+                thread = next(iter(self.depths))
+            self.depths[thread] -= 1
+            if not self.depths[thread]:
+                del self.depths[thread]
+                self.others.pop(thread, contextlib.ExitStack()).close()
+            if not self.depths:
+                self.first.close()
 
 
-one_blas_thread = _OneBlasThread()
+_one_blas_thread = _OneBlasThread()
+
+
+@contextlib.contextmanager
+def engine_settings() -> Iterator[None]:
+    """What any thread needs that runs the engine: one BLAS thread, and no warning of overflow.
+
+    An overflow is reported by the round itself, as a dropped client or a rejected round.
+    """
+    with _one_blas_thread, np.errstate(all="ignore"):
+        yield
+
+
+def hold_blas_limit() -> contextlib.AbstractContextManager[None]:
+    """For a thread that waits for workers: a limit for the whole process must outlast theirs."""
+    return _one_blas_thread
 
 
 @functools.cache
@@ -71,4 +103,4 @@ def multiplications(model: Model) -> int:
     """For one example: each weight is used once at each position of its layer's output."""
     outputs = zip(model.layers, model.shapes[1:], strict=True)
     positions = {layer.name: math.prod(shape[:-1]) for layer, shape in outputs}
-    return sum(p.size * positions[p.name.rpartition("/")[0]] for p in model.parameters)
+    return sum(p.size * positions[p.layer] for p in model.parameters)

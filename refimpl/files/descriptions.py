@@ -38,8 +38,8 @@ _CLASSES = {
     kind.__name__: kind
     for kind in (
         *(Model, L1L2, PerBatch, UnstoredFunction, *DEFAULT_NAMES),
-        *(aggregators.Mean, aggregators.Clipping, aggregators.Zeroing, aggregators.AdaptiveNorm),
-        *get_args(Recipe | Optimizer | Schedule | Loss | Initializer),
+        aggregators.AdaptiveNorm,
+        *get_args(Recipe | aggregators.BuiltIn | Optimizer | Schedule | Loss | Initializer),
     )
 }
 

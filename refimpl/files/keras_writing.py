@@ -33,7 +33,7 @@ def _entry(description: dict[str, Any]) -> Entry:
     config = {
         key: _entry(value) if isinstance(value, dict) else value
         for key, value in description.items()
-        if key != "class"
+        if key not in ("class", "training")
     }
     return {"class_name": description["class"], "config": config}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from refimpl.descriptions import layers
 from refimpl.descriptions.model import Model, Parameter
-from refimpl.descriptions.shapes import Shape
+from refimpl.descriptions.shapes import Shape, pair
 from refimpl.errors import InputError
 from refimpl.files.reading import naming
 from refimpl.weight_reading.holders import WeightSet
@@ -68,17 +68,19 @@ def _check_padding(layer: _Windowed, before: Shape, after: Shape) -> None:
     as it can, and puts an odd row or column after the image.
     """
     if isinstance(layer, layers.Conv2D):
-        sizes = zip(layer.kernel_size, layer.dilation_rate, strict=True)
+        sizes = zip(pair(layer.kernel_size), pair(layer.dilation_rate), strict=True)
         spans = tuple((size - 1) * gap + 1 for size, gap in sizes)
     else:
-        spans = layer.pool_size
+        spans = pair(layer.pool_size)
     where = f"layer {layer.name}"
     expected = "padding that PyTorch does alike"
     advice = (
         "Use padding='valid' if the PyTorch layer has none. If it was made to pad as Keras does, "
         "transpose the kernels yourself and load them in Keras's layout."
     )
-    for size, outputs, span, stride in zip(before, after, spans, layer.strides, strict=False):
+    for size, outputs, span, stride in zip(
+        before, after, spans, pair(layer.strides or spans), strict=False
+    ):
         total = max((outputs - 1) * stride + span - size, 0)
         found = f"padding='same', which adds {total // 2} before and {total - total // 2} after"
         for padding in range(span // 2 + 1):

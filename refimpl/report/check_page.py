@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from refimpl.checking.check.report import CheckReport
+from refimpl.checking.judge.verdict import PASSING
 from refimpl.descriptions.recipes import Recipe
 from refimpl.report import charts
 from refimpl.report.charts import Chart
@@ -42,7 +43,7 @@ def write_check_page(
 
 def _shares(report: CheckReport) -> Iterator[Chart]:
     """For the first round that does not match, if its clients can be told apart."""
-    first = next((each for each in report.rounds if each.verdict != "match"), None)
+    first = next((each for each in report.rounds if each.verdict not in PASSING), None)
     if first is None or all(client.used is None for client in first.clients):
         return
     clients = first.clients[:MAX_CLIENTS]

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, RoundResult, State
-from refimpl.checking.findings import Cause, listing
+from refimpl.checking.findings import Cause
+from refimpl.checking.judge.verdict import VERDICTS
 from refimpl.descriptions.recipes import Recipe, check_recipe
-from refimpl.engine.numpy_backend import NumpyBackend
+from refimpl.engine.backend import NumpyBackend
 from refimpl.errors import InputError, check_choice, check_count, check_kind
 from refimpl.report.charts import Chart
 from refimpl.report.client_charts import MAX_LABELLED, client_charts, label_charts
@@ -17,6 +18,7 @@ from refimpl.report.curve_charts import Curves, curve_charts, new_curves, plot
 from refimpl.report.gap_charts import gap_charts
 from refimpl.report.page import Page, recipe_facts
 from refimpl.report.round_detail import RoundDetail, replay_round
+from refimpl.text import listing
 
 # Rounds that are shown in detail: evenly spread ones, and the first with a dropped client or a
 # rejected step. Each is trained a second time, so the limits keep a long run's page cheap.
@@ -150,7 +152,7 @@ class History:
         facts: Mapping[str, object] | None = None,
     ) -> None:
         """Writes one HTML file that works offline. The first of the `findings` is its headline."""
-        check_choice("History.write(verdict)", verdict, [None, "match", "mismatch", "inconclusive"])
+        check_choice("History.write(verdict)", verdict, [None, *VERDICTS])
         headline, *notes = findings or [self.summary()]
         page = Page(
             title,

@@ -5,12 +5,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from refimpl.checking.findings import Cause, listing
+from refimpl.checking.findings import Cause
 from refimpl.descriptions.recipes import Recipe
 from refimpl.extras import require
 from refimpl.files.atomic import replacing
 from refimpl.report.charts import Chart
 from refimpl.summaries import short
+from refimpl.text import listing
 
 MAX_LAYERS = 20
 

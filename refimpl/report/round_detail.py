@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
-from refimpl.batch_checks import clients_of
+from refimpl.batch_checks import check_batches, clients_of
 from refimpl.descriptions.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
-from refimpl.engine.broadcast import Broadcast
-from refimpl.engine.network import Network
-from refimpl.engine.numpy_backend import NumpyBackend
+from refimpl.descriptions.recipes import Recipe
+from refimpl.engine.backend import NumpyBackend
+from refimpl.engine.fedavg import LocalStep, Round
+from refimpl.engine.threads import engine_settings
 from refimpl.errors import InputError
-from refimpl.teaching.watching import watch_client
 from refimpl.weight_checks import check_update
 from refimpl.weights import Array
 
@@ -76,7 +76,8 @@ class _EvenSample:
 
 class _Plane:
     def __init__(self, start: Array, end: Array) -> None:
-        self.start, step = start, end.astype(np.float64) - start
+        self.start = start
+        step = end.astype(np.float64) - start
         self.length = float(np.linalg.norm(step))
         self.direction = step / (self.length or 1.0)
 
@@ -94,38 +95,45 @@ def replay_round(
     updates: Iterable[ClientUpdate] | None,
 ) -> tuple[RoundDetail, dict[Hashable, Counter[int]]]:
     """Trains the first clients again, watching. Also returns the classes that each one saw."""
-    broadcast = backend.broadcast(state)
-    end = backend.layout.pack(result.state.weights)
-    plane = _Plane(broadcast.weights[broadcast.moving], end[broadcast.moving])
+    layout = backend.layout
+    round = backend.plan(state)
+    end = layout.pack(result.state.weights)
+    plane = _Plane(round.broadcast.weights[: layout.moving], end[: layout.moving])
     sent = {update.client: update for update in _rereadable("updates", updates or [])}
     clients = clients_of(_rereadable("cohort", cohort))
     paths, labels = [], {}
     for client, batches in itertools.islice(clients, MAX_CLIENTS):
         if updates is None or client in sent:
             client_path, labels[client] = _follow(
-                broadcast, plane, client, batches, sent.get(client)
+                backend.recipe, round, plane, client, batches, sent.get(client)
             )
             paths.append(client_path)
     return RoundDetail(state.round, plane.length, paths, next(clients, None) is None), labels
 
 
 def _follow(
-    broadcast: Broadcast,
+    recipe: Recipe,
+    round: Round,
     plane: _Plane,
     client: Hashable,
     batches: Iterable[Batch],
     sent: ClientUpdate | None,
 ) -> tuple[ClientPath, Counter[int]]:
-    path, labels = _EvenSample(), Counter[int]()
+    path = _EvenSample()
+    labels = Counter[int]()
 
-    def observe(network: Network, x: Array, y: Array) -> None:
-        path.offer(lambda: plane.place(network.w[broadcast.moving] - plane.start))
-        labels.update(_classes(broadcast.recipe.loss, y).tolist())
+    def note_position(step: LocalStep) -> None:
+        path.offer(lambda: plane.place(step.weights[: len(plane.start)] - plane.start))
 
-    upload = watch_client(broadcast, client, _rereadable(f"client {client!r}", batches), observe)
-    points = [*path.kept, plane.place(-upload.delta)]
+    batches = _rereadable(f"client {client!r}", batches)
+    checked = list(check_batches(recipe.model, recipe.loss, client, batches))
+    for _, y in checked:
+        labels.update(_classes(recipe.loss, y).tolist())
+    with engine_settings():
+        upload = round.client_half(round.with_hook(note_position).broadcast, client, checked)
+    points = [*(path.kept or [(0.0, 0.0)]), plane.place(-upload.delta)]
     if sent is not None:
-        delta = broadcast.layout.pack(check_update(broadcast.recipe, sent).delta)
+        delta = round.broadcast.objective.layout.pack(check_update(recipe, sent).delta)
         points.append(plane.place(-delta))
     dropped = (sent or upload).dropped
     return ClientPath(str(client), [(0.0, 0.0)] if dropped else points, dropped), labels

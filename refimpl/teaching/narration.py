@@ -10,20 +10,28 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from refimpl.engine import fedavg
-from refimpl.engine.descent import Descent
+from refimpl.checking.judge.verdict import PASSING
+from refimpl.engine import algorithms, fedavg
 from refimpl.engine.network import Network
-from refimpl.engine.numpy_backend import NumpyBackend
-from refimpl.teaching.second_opinion import Compared, compare
+from refimpl.engine.optimizers import Optimizer
+from refimpl.teaching.tff_comparison import Comparison, compare
 from refimpl.teaching.worked_round import BATCH_SIZE, Numbers, WorkedRound
+from refimpl.text import listing
 
 # The functions themselves, so that the names on screen cannot go stale.
 FUNCTIONS: dict[str, Sequence[Callable[..., Any]]] = {
-    "broadcast": [NumpyBackend.broadcast],
-    "train": [fedavg.train_client, Network.gradient, Descent.step],
-    "upload": [fedavg.train_client, fedavg.client_weight],
+    "broadcast": [algorithms.plan_round],
+    "train": [fedavg.train_client, Network.gradient, Optimizer.step],
+    "upload": [fedavg.train_client, fedavg.make_upload],
     "mean": [fedavg.WeightedMean.add, fedavg.WeightedMean.result],
     "server": [fedavg.server_step],
+}
+
+
+_FINDINGS = {
+    "match": "every number agrees, up to rounding",
+    "consistent": "the numbers differ by no more than this round magnifies rounding",
+    "inconclusive": "this round magnifies rounding too much to compare; try a lower rate",
 }
 
 
@@ -47,13 +55,14 @@ def narrate(worked: WorkedRound) -> Group:
     )
 
 
-def narrate_comparison(rows: Sequence[Compared]) -> Group:
+def narrate_comparison(comparison: Comparison) -> Group:
     cells = [
-        [row.quantity, _listed(row.ours), _listed(row.theirs), f"{row.gap:.2g}"] for row in rows
+        [row.quantity, _listed(row.ours), _listed(row.theirs), f"{row.gap:.2g}"]
+        for row in comparison.rows
     ]
-    verdict = Text("MATCH: every number agrees, up to rounding.", "bold green")
-    if wrong := [row.quantity for row in rows if not row.ok]:
-        verdict = Text(f"MISMATCH in {', '.join(wrong)}.", "bold red")
+    finding = _FINDINGS.get(comparison.verdict) or listing(comparison.differences)
+    style = "bold green" if comparison.verdict in PASSING else "bold red"
+    verdict = Text(f"{comparison.verdict.upper()}: {finding}.", style)
     body = [_table(["", "NumPy", "TFF", "gap"], cells), verdict]
     return _section("The same round in TensorFlow Federated", body)
 
@@ -161,8 +170,8 @@ def _averaging(worked: WorkedRound) -> Iterator[str]:
         yield "A rejected round has no step to compare. Try a lower rate."
         return
     yield from _weighted_sum("mean end", worked, "end", worked.averaged_weights)
-    both = compare("new W", worked.new_weights, worked.averaged_weights)
-    if both.ok:
+    both = compare(worked.problem.recipe, "new W", worked.new_weights, worked.averaged_weights)
+    if both.gap <= both.allowance:
         yield f"Yes: the gap to new W is {both.gap:.2g}. The shares add up to 1, so"
         yield "W − Σ share·(W − end) = Σ share·end."
     else:

@@ -1,6 +1,6 @@
 """A problem small enough to do on paper, and every number that the engine makes of it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +12,10 @@ from refimpl.descriptions.losses import MeanSquaredError
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.optimizers import SGD
 from refimpl.descriptions.recipes import FedAvg
-from refimpl.engine.broadcast import Broadcast
-from refimpl.engine.client import Upload
-from refimpl.engine.fedavg import WeightedMean
+from refimpl.engine.backend import NumpyBackend
+from refimpl.engine.fedavg import LocalStep, Round, Upload, WeightedMean, run_server, train_client
 from refimpl.engine.inference import predict
-from refimpl.engine.network import Network
-from refimpl.engine.numpy_backend import NumpyBackend
-from refimpl.engine.server import run_server
-from refimpl.teaching.watching import watch_client
+from refimpl.engine.threads import engine_settings
 from refimpl.weights import Array
 
 LINE = Model([Dense(1)], input_shape=(1,), dtype="float64")  # ŷ = w·x + b
@@ -99,46 +95,59 @@ class WorkedRound:
     rejected: bool
 
 
-@np.errstate(all="ignore")  # a bad client is meant to overflow
+@engine_settings()
 def work_round(problem: Problem) -> WorkedRound:
     backend = NumpyBackend(problem.recipe)
-    state = backend.initialize(START)
-    broadcast = backend.broadcast(state)
-    clients, uploads = [], []
-    deltas, ends = WeightedMean(broadcast.weights), WeightedMean(broadcast.weights)
-    for name, batches in problem.cohort.items():
-        steps, upload = _work_client(broadcast, name, batches)
-        uploads.append(upload)
-        clients.append(WorkedClient(name, steps, flat(upload.delta), upload.weight, upload.dropped))
+    round = backend.plan(backend.initialize(START))
+    worked = [_work_client(round, name, batches) for name, batches in problem.cohort.items()]
+    result = run_server(round, [upload for _, upload in worked])
+
+    deltas, ends = WeightedMean(), WeightedMean()
+    for client, upload in worked:
         deltas.add(upload.delta, upload.weight)
         if not upload.dropped:
-            ends.add(np.array(clients[-1].end), upload.weight)
-    result = run_server(broadcast, state, uploads)
-    start, new = flat(broadcast.weights), flat(*result.state.weights)
-    mean, averaged = flat(deltas.result()), flat(ends.result())
-    return WorkedRound(problem, start, clients, deltas.weight, mean, new, averaged, result.rejected)
+            ends.add(np.array(client.end), upload.weight)
+    return WorkedRound(
+        problem,
+        flat(round.broadcast.weights),
+        [client for client, _ in worked],
+        deltas.weight,
+        _mean_or_nan(deltas),
+        flat(*result.state.weights),
+        _mean_or_nan(ends),
+        result.rejected,
+    )
 
 
-def _work_client(
-    broadcast: Broadcast, client: str, batches: Sequence[Batch]
-) -> tuple[list[WorkedStep], Upload]:
-    networks: list[Network] = []
+def _work_client(round: Round, name: str, batches: Sequence[Batch]) -> tuple[WorkedClient, Upload]:
+    """Watches the engine train, through its hook."""
+    layout = round.broadcast.objective.layout
     steps: list[WorkedStep] = []
 
-    def noted() -> Iterator[Batch]:
-        """The engine asks for the next batch only when it has stepped on the one before."""
-        before, loss_so_far = broadcast.weights, 0.0
-        for x, y in batches:
-            prediction = flat(predict(LINE, broadcast.layout.unpack(before), x))
-            yield x, y
-            network = networks[-1]
-            loss = (network.tally.loss - loss_so_far) / len(x)
-            given = flat(x), flat(y), flat(before)
-            steps.append(WorkedStep(*given, prediction, loss, flat(network.g), flat(network.w)))
-            before, loss_so_far = network.w.copy(), network.tally.loss
+    def note(step: LocalStep) -> None:
+        x, y = step.batch
+        after = step.weights.copy()
+        optimizer_state = step.optimizer_state.copy()
+        round.broadcast.optimizer.step(optimizer_state, after, step.gradient, step.learning_rate)
+        steps.append(
+            WorkedStep(
+                flat(x),
+                flat(y),
+                flat(step.weights),
+                flat(predict(LINE, layout.unpack(step.weights), x)),
+                step.score.loss / len(x),
+                flat(step.gradient),
+                flat(after),
+            )
+        )
 
-    upload = watch_client(broadcast, client, noted(), lambda net, x, y: networks.append(net))
-    return steps, upload
+    upload = train_client(round.with_hook(note).broadcast, name, batches)
+    return WorkedClient(name, steps, flat(upload.delta), upload.weight, upload.dropped), upload
+
+
+def _mean_or_nan(mean: WeightedMean) -> Numbers:
+    result = mean.result()
+    return [np.nan, np.nan] if result is None else flat(result)
 
 
 def flat(*arrays: Array) -> Numbers:

@@ -10,7 +10,8 @@ import tensorflow_federated as tff
 from refimpl.checking.diff.entries import Entry
 from refimpl.checking.diff.pairing import pair_by_name
 from refimpl.checking.doctor.model_checks import STATISTICS_LEFT_BEHIND, check_zero_kernels
-from refimpl.checking.findings import Cause, listing
+from refimpl.checking.findings import Cause
+from refimpl.text import listing
 from refimpl.weights import Array
 from tff_backend.inspection.introspection import updated_by_forward_pass
 from tff_backend.inspection.keras_model import KerasModel, LiveModel, by_name, values_of

@@ -1,28 +1,28 @@
 """Checks a recorded run against the reference, and names what went wrong."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from refimpl.checking.check import caveats
-from refimpl.checking.check.causes import evident
-from refimpl.checking.check.investigation import Episode, Investigation
+from refimpl.checking.check import caveats, conventions
+from refimpl.checking.check.causes import direct
+from refimpl.checking.check.examiner import Examiner, Finding
 from refimpl.checking.check.layer_gap import Probe, first_layer_gap
 from refimpl.checking.check.report import CheckReport, Difference
 from refimpl.checking.check.round_check import RoundCheck, describe_round
-from refimpl.checking.check.run import Run, named
-from refimpl.checking.check.trace import Trace, copy_weights
-from refimpl.checking.findings import Cause, listing
-from refimpl.checking.judge import conventions
-from refimpl.checking.judge.comparison import TensorGap, worst_of
-from refimpl.checking.judge.replay import Verdict
+from refimpl.checking.check.run import Run
+from refimpl.checking.check.trace import Trace
+from refimpl.checking.findings import Cause
+from refimpl.checking.judge.gaps import TensorGap
+from refimpl.checking.judge.verdict import PASSING, Verdict, worst_verdict
 from refimpl.descriptions.recipes import Recipe, check_recipe
-from refimpl.engine.threads import one_blas_thread
+from refimpl.engine.threads import engine_settings
 from refimpl.errors import InputError, brief, check_kind
+from refimpl.files.weights import check_weights
+from refimpl.text import listing
+from refimpl.weights import WeightsLike
 
-Named = list[tuple[int, Cause]]  # with the round that it explains
+CausesByRound = list[tuple[int, Cause]]
 
 _LAYERS_AGREE = "The live model's layers agree with the reference's, so look outside the model."
 
@@ -31,7 +31,7 @@ def check(
     trace: Trace,
     recipe: Recipe | None = None,
     *,
-    start_weights: Any = None,
+    start_weights: WeightsLike | None = None,
     probe: Probe | None = None,
     strict: bool = False,
 ) -> CheckReport:
@@ -48,40 +48,42 @@ def check(
     >>> check(trace, recipe).verdict
     'match'
     """
-    recipe, notes = _recipe_for(trace, recipe), []
+    recipe = _recipe_for(trace, recipe)
     if probe is not None and (not callable(probe) or hasattr(probe, "trainable_variables")):
         raise InputError("probe", "a probe", brief(probe), "Pass tff_backend.probe(your_model).")
+    notes = []
     if not strict and conventions.ran_in_float32(trace, recipe):
         recipe = replace(recipe, model=replace(recipe.model, dtype="float32"))
         notes.append(conventions.FLOAT32_RUN)
-    run, lost = Run(trace, recipe), []
+    run = Run(trace, recipe)
+    lost = []
     if start_weights is not None:
-        supplied = named(
-            "start_weights", copy_weights("start_weights", start_weights), recipe.model
-        )
-        lost = evident.start_gaps(supplied, run.weights[0])
+        lost = direct.start_gaps(check_weights(recipe.model, start_weights), run.weights[0])
 
-    investigation = Investigation(run, strict)
-    with one_blas_thread, np.errstate(all="ignore"):  # what overflows shows as a gap
-        rounds, causes = _examine(investigation)
+    examiner = Examiner(run, strict)
+    with engine_settings():
+        rounds, causes = _examine(examiner)
     if lost:
-        causes.insert(0, (trace.first_round, evident.start_differs(lost)))
+        causes.insert(0, (trace.first_round, direct.start_differs(lost)))
     verdict = "mismatch" if lost else _verdict(rounds)
     first = _first_difference(rounds, lost, verdict)
-    if probe and first and first.quantity != "start weights":
+    if probe and first and first.quantity in ("weights", "client delta"):
         layer = first_layer_gap(run.variant(first.round - trace.first_round), probe)
-        first, notes = replace(first, layer=layer), notes + [_LAYERS_AGREE] * (not layer)
+        first = replace(first, layer=layer)
+        if not layer:
+            notes.append(_LAYERS_AGREE)
+    notes += [*examiner.conventions.notes, *examiner.notes, *caveats.remarks(rounds)]
     return CheckReport(
         verdict,
         tuple(_merged(causes)),
         first,
         tuple(rounds),
-        tuple(dict.fromkeys([*notes, *investigation.notes, *caveats.remarks(rounds)])),
+        tuple(dict.fromkeys(notes)),
         tuple(caveats.unobserved(run, rounds, start_weights is not None)),
     )
 
 
-def _recipe_for(trace: Any, recipe: Recipe | None) -> Recipe:
+def _recipe_for(trace: Trace, recipe: Recipe | None) -> Recipe:
     check_kind("trace", trace, (Trace,), "Make one with Trace(weights), or Trace.load(path).")
     if not trace.rounds:
         hint = "Call trace.add(cohort, weights_after) after each round."
@@ -92,25 +94,30 @@ def _recipe_for(trace: Any, recipe: Recipe | None) -> Recipe:
     return check_recipe(trace.recipe if recipe is None else recipe)
 
 
-def _examine(investigation: Investigation) -> tuple[list[RoundCheck], Named]:
-    run, rounds, causes, opening = investigation.run, list[RoundCheck](), [], None
-    for index, number in enumerate(
-        range(run.trace.first_round, run.trace.first_round + len(run.trace))
-    ):
-        if cause := evident.non_finite(run.weights[index]):
+def _examine(examiner: Examiner) -> tuple[list[RoundCheck], CausesByRound]:
+    run = examiner.run
+    rounds: list[RoundCheck] = []
+    causes: CausesByRound = []
+    unexplained_start = None
+    for index in _with_progress_bar(range(len(run.trace))):
+        number = run.trace.first_round + index
+        if cause := direct.non_finite(run.weights[index]):
             rounds.append(RoundCheck(number, "mismatch"))
             causes.append((number, cause))
             continue
-        outcome = investigation.examine(index)
-        rounds.append(describe_round(run, index, outcome))
+        outcome = examiner.examine(index)
+        rounds.append(describe_round(outcome, run.trace.rounds[index].figures))
         causes += [(number, cause) for cause in outcome.causes]
-        if not (index or outcome.replay.fits or outcome.causes or outcome.explained):
-            opening = outcome.replay
-    next_matches = len(rounds) > 1 and rounds[1].verdict == "match"
-    if opening and (cause := evident.started_elsewhere(opening, next_matches)):
+        if index == 0 and not (outcome.judgement.ok or outcome.causes or outcome.explained):
+            unexplained_start = outcome.judgement.replay
+
+    next_passes = len(rounds) > 1 and rounds[1].verdict in PASSING
+    if unexplained_start and (cause := direct.started_elsewhere(unexplained_start, next_passes)):
         causes.append((rounds[0].round, cause))
         rounds[0] = replace(rounds[0], verdict="mismatch", reason=None)
-    causes += [pair for episode in investigation.episodes for pair in _named_in(episode)]
+    for finding in examiner.findings:
+        causes += _causes_of(finding)
+
     kinds: dict[int, tuple[str, ...]] = {}
     for number, cause in causes:
         kinds[number] = (*kinds.get(number, ()), cause.kind)
@@ -118,16 +125,26 @@ def _examine(investigation: Investigation) -> tuple[list[RoundCheck], Named]:
     return rounds, sorted(causes, key=lambda pair: pair[0])
 
 
-def _named_in(episode: Episode) -> Iterator[tuple[int, Cause]]:
-    (_, causes, _), *rivals = episode.rivals
-    others = {cause.kind for _, each, _ in rivals for cause in each} - {c.kind for c in causes}
+def _with_progress_bar(rounds: range) -> Iterable[int]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        return rounds
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(rounds, "Replaying rounds", console=Console(stderr=True), transient=True)
+
+
+def _causes_of(finding: Finding) -> CausesByRound:
+    simplest, *rivals = finding.explanations
+    causes = simplest.causes
+    others = {cause.kind for rival in rivals for cause in rival.causes} - {c.kind for c in causes}
     if others:
         doubt = f" This trace cannot tell that from {listing(sorted(others))}."
         causes = (*causes[:-1], replace(causes[-1], evidence=causes[-1].evidence + doubt))
-    return ((number, cause) for number in episode.rounds for cause in causes)
+    return [(number, cause) for number in finding.rounds for cause in causes]
 
 
-def _merged(causes: Named) -> Iterator[Cause]:
+def _merged(causes: CausesByRound) -> Iterator[Cause]:
     """Each kind once, as it first appeared, with all the rounds that it explains."""
     for kind in dict.fromkeys(cause.kind for _, cause in causes):
         alike = [(number, cause) for number, cause in causes if cause.kind == kind]
@@ -135,25 +152,25 @@ def _merged(causes: Named) -> Iterator[Cause]:
 
 
 def _verdict(rounds: Sequence[RoundCheck]) -> Verdict:
-    verdicts = {each.verdict for each in rounds}
-    if "mismatch" in verdicts:
-        return "mismatch"
+    """A run in which nothing trains would match any recipe, so it does not pass."""
+    verdict = worst_verdict(each.verdict for each in rounds)
     moved = any(gap.update > gap.allowance for each in rounds for gap in each.tensors)
-    return "match" if moved and "inconclusive" not in verdicts else "inconclusive"
+    return "inconclusive" if verdict in PASSING and not moved else verdict
 
 
 def _first_difference(
     rounds: Sequence[RoundCheck], lost: Sequence[TensorGap], verdict: Verdict
 ) -> Difference | None:
-    def at(number: int, quantity: str, gap: TensorGap, client: Any = None) -> Difference:
-        return Difference(number, quantity, gap.name, gap.gap, gap.allowance, client)
-
     if lost:
-        return at(rounds[0].round, "start weights", max(lost, key=lambda gap: gap.gap))
-    if verdict == "match" or not (off := next((r for r in rounds if r.verdict == verdict), None)):
+        return Difference.of(rounds[0].round, "start weights", max(lost, key=lambda gap: gap.gap))
+    first = next((each for each in rounds if each.verdict == verdict), None)
+    if verdict in PASSING or not first:
         return None
-    if not off.tensors:
-        return Difference(off.round, "start weights", "an array", float("inf"), 0.0)
-    if wrong := [(c.gap, c.client) for c in off.clients if c.gap and not c.gap.ok]:
-        return at(off.round, "client delta", *max(wrong, key=lambda pair: pair[0].excess))
-    return at(off.round, "weights", worst_of(off.tensors))
+    if not (worst := first.worst):
+        return Difference(first.round, "start weights", "an array", float("inf"), 0.0)
+    if wrong := [(c.gap, c.client) for c in first.clients if c.gap and c.differs]:
+        gap, client = max(wrong, key=lambda pair: pair[0].excess)
+        return Difference.of(first.round, "client delta", gap, client)
+    if first.kinds == (direct.MISRECORDED,):
+        return Difference.of(first.round, "recorded figures", worst)
+    return Difference.of(first.round, "weights", worst)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refimpl.checking.judge import tolerances
-from refimpl.checking.judge.comparison import peak, tensor_gap
+from refimpl.checking.check import thresholds
+from refimpl.checking.judge.gaps import peak, tensor_gap
 from refimpl.checking.judge.variant import Variant
 from refimpl.descriptions.model import Model
 from refimpl.engine.layers import Output
 from refimpl.engine.network import Network
+from refimpl.engine.objective import BatchKey
 from refimpl.engine.steps import Step, layer_steps
 from refimpl.errors import InputError
 from refimpl.weights import Array, Weights
@@ -55,7 +56,7 @@ def _gaps(variant: Variant, probe: Probe, x: Array, y: Array) -> Iterator[LayerG
         raise InputError("probe", f"{len(names)} gradients", str(len(live_gradients)), hint)
     largest = max(peak(gradients[name]) for name in names)
     for name, live in reversed(list(zip(names, live_gradients, strict=True))):
-        size = max(peak(gradients[name]), largest / 100)  # some are zero on paper
+        size = max(peak(gradients[name]), thresholds.SMALL_GRADIENT * largest)
         yield from _gap(name.rpartition("/")[0], "gradients", gradients[name], live, size)
 
 
@@ -68,7 +69,7 @@ def _paired(model: Model, live: Mapping[str, Array]) -> list[tuple[str, Array]]:
 
 
 def _gap(layer: str, quantity: str, ours: Array, live: Array, size: float) -> Iterator[LayerGap]:
-    allowance = tolerances.LAYERS[ours.dtype.name] * size + float(np.finfo(ours.dtype).tiny)
+    allowance = thresholds.LAYERS[ours.dtype.name] * size + float(np.finfo(ours.dtype).tiny)
     if np.shape(live) != ours.shape:
         yield LayerGap(layer, quantity, np.inf, allowance)
     elif not (gap := tensor_gap(layer, ours, np.asarray(live), allowance, size)).ok:
@@ -83,14 +84,14 @@ def _reference(
     def watched(step: Step) -> Step:
         def function(*arguments: Array, **settings: object) -> Output:
             output = step.function(*arguments, **settings)
-            outputs[str(step.layer.name)] = output[0]  # a layer's last step has the last word
+            outputs[str(step.layer.name)] = output[0]  # a layer's last step gives its output
             return output
 
         return replace(step, function=function)
 
-    recipe, sent = variant.recipe, variant.broadcast
+    recipe = variant.recipe
     steps = [watched(step) for step in layer_steps(recipe.model, training=training)]
-    network = Network(steps, sent.layout, recipe.loss, sent.weights, seed=0)
+    network = Network(steps, variant.layout, recipe.loss)
     with np.errstate(all="ignore"):
-        network.gradient(x, y)
-    return outputs, network.gradients
+        g, _ = network.gradient(variant.round.broadcast.weights, (x, y), BatchKey())
+    return outputs, variant.layout.unpack(g)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from refimpl.checking.check.layer_gap import LayerGap
-from refimpl.checking.check.round_check import RoundCheck
+from refimpl.checking.check.round_check import ClientShare, RoundCheck
 from refimpl.checking.findings import Cause, Report
-from refimpl.checking.judge.replay import Verdict
+from refimpl.checking.judge.gaps import TensorGap
+from refimpl.checking.judge.verdict import MASKS, PASSING, Verdict
+from refimpl.text import percentage, plural
 
 _ROWS = 12  # in each table; the report's fields hold all
 
@@ -17,17 +19,21 @@ class Difference:
     """The first thing that differs."""
 
     round: int
-    quantity: str  # "start weights", "client delta" or "weights"
+    quantity: str  # "start weights", "client delta", "weights" or "recorded figures"
     tensor: str
     gap: float
     allowance: float
     client: Hashable | None = None
     layer: LayerGap | None = None
 
+    @classmethod
+    def of(cls, round: int, quantity: str, gap: TensorGap, client: Hashable = None) -> "Difference":
+        return cls(round, quantity, gap.name, gap.gap, gap.allowance, client)
+
 
 @dataclass(frozen=True, repr=False)
 class CheckReport(Report):
-    """True only for a match. In a test, `report.assert_ok()` fails with the whole report."""
+    """True for a match or a consistent run. `assert_ok()` fails a test with the whole report."""
 
     verdict: Verdict
     causes: tuple[Cause, ...]
@@ -36,19 +42,31 @@ class CheckReport(Report):
     notes: tuple[str, ...]
     unobserved: tuple[str, ...]
 
-    passing = ("match",)
+    passing = PASSING
 
     def headline(self) -> str:
-        count = f"{len(self.rounds)} round{'s' * (len(self.rounds) != 1)}"
-        if self.ok:
+        count = plural(len(self.rounds), "round")
+        if self.verdict == "match":
             return f"the reference reproduces {count}, with every weight within its allowance."
+        if self.verdict == "consistent":
+            return self._how_consistent(count)
         if not (first := self.first):
             return f"nothing in {count} moves the weights by more than rounding could."
+        off = next(each for each in self.rounds if each.round == first.round)
+        if self.verdict == "inconclusive":
+            return f"round {first.round} varies too much to tell a right update from a wrong one."
+        if first.quantity == "recorded figures":
+            return f"round {first.round} is the first to differ: {off.differences[0]}."
         whose = "" if first.client is None else f" of client {first.client}"
         text = (
             f"round {first.round} is the first to differ, in the {first.quantity}{whose}: "
             f"{first.tensor} is off by {first.gap:.2g}, and {first.allowance:.2g} is allowed."
         )
+        if first.quantity == "weights" and off.varies == MASKS:
+            text = (
+                f"round {first.round} is the first to differ, by more than Dropout's masks "
+                f"explain: {off.differences[0]}."
+            )
         if first.layer:
             text += f" The live model first parts from the reference in the {first.layer.quantity}"
             text += f" of layer {first.layer.layer}, by {first.layer.gap:.2g}."
@@ -56,9 +74,19 @@ class CheckReport(Report):
             text += " No known cause removes the gap."
         return text
 
+    def _how_consistent(self, count: str) -> str:
+        tested = [each for each in self.rounds if each.verdict == "consistent"]
+        varies = "; and ".join(dict.fromkeys(str(each.varies) for each in tested))
+        error = max(each.smallest_error or 0.0 for each in tested)
+        return (
+            f"{len(tested)} of {count} cannot be replayed exactly, because of {varies}. Each "
+            f"passes the tests against replays that vary in that way. They would have caught an "
+            f"error of {percentage(error)} in the size of a round's update."
+        )
+
     def details(self) -> Sequence[Any]:
         reasons = dict.fromkeys(each.reason for each in self.rounds if each.reason)
-        off = next((each for each in self.rounds if each.verdict != "match"), None)
+        off = next((each for each in self.rounds if each.verdict not in PASSING), None)
         blocks = [
             _sentences("Why no conclusion", list(reasons)),
             self._rounds_table(off),
@@ -99,20 +127,28 @@ def _rate(each: RoundCheck, name: str) -> str:
 
 
 def _tables_of(off: RoundCheck) -> Iterator[Any]:
-    tensors = sorted(off.tensors, key=lambda tensor: tensor.ok)
+    tensors = sorted(off.tensors, key=lambda tensor: tensor.name not in off.differing)
+
+    def remark(tensor: TensorGap) -> str:
+        return "differs" if tensor.name in off.differing else "" if tensor.ok else "varies"
+
     yield _table(
         [f"round {off.round}", "update", "gap", "allowed", ""],
-        ([t.name, t.update, t.gap, t.allowance, "" if t.ok else "differs"] for t in tensors),
+        ([t.name, t.update, t.gap, t.allowance, remark(t)] for t in tensors),
     )
-    deltas = any(client.gap for client in off.clients)
-    if deltas or any(client.used is not None for client in off.clients):
-        rows = (
-            [c.client, c.examples, c.batches, f"{c.expected:.4f}"]
-            + ["?" if c.used is None else f"{c.used:.4f}"]
-            + ["?" if not c.gap else "right" if c.gap.ok else f"{c.gap.name} differs"] * deltas
-            for c in sorted(off.clients, key=lambda client: not client.gap or client.gap.ok)
-        )
-        yield _table(["client", "examples", "batches", "share", "used"] + ["delta"] * deltas, rows)
+    has_deltas = any(client.gap for client in off.clients)
+    if has_deltas or any(client.used is not None for client in off.clients):
+        headers = ["client", "examples", "batches", "share", "used", "delta"][: 5 + has_deltas]
+        clients = sorted(off.clients, key=lambda client: not client.differs)
+        yield _table(headers, (_client_row(client)[: len(headers)] for client in clients))
+
+
+def _client_row(client: ClientShare) -> list[object]:
+    used = "?" if client.used is None else f"{client.used:.4f}"
+    delta = "?"
+    if client.gap:
+        delta = f"{client.gap.name} differs" if client.differs else "right"
+    return [client.client, client.examples, client.batches, f"{client.expected:.4f}", used, delta]
 
 
 def _table(headers: list[str], rows: Iterable[list[Any]]) -> Any:

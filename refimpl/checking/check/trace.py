@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
+from refimpl.backend import Batch, ClientUpdate, Cohort, State
 from refimpl.batch_checks import clients_of, copy_batches
 from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.errors import InputError, brief, check_count, check_number
-from refimpl.weight_reading.holders import as_numbers
-from refimpl.weights import Array, Weights
+from refimpl.files.traces import read_trace, write_trace
+from refimpl.files.weights import copy_weights
+from refimpl.text import plural
+from refimpl.weights import Weights, WeightsLike
 
 _MAX_FIRST_ROUND = 10**7  # some schedules are worked out step by step
-TRAINABLE, NON_TRAINABLE = "trainable/", "non_trainable/"  # how TFF's two lists are named here
+Deltas = Iterable[WeightsLike | ClientUpdate] | Mapping[Any, WeightsLike | ClientUpdate]
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,10 @@ class RecordedRound:
 class Trace:
     """Copies all that it is given, so later changes to your arrays cannot reach it.
 
-    Weights are a list in Keras's order and layout, a mapping by name, TFF's `ModelWeights`, or a
-    `State`. `first_round` is the number of the first recorded round, for schedules.
+    Weights may come in any form that `diff` takes. `first_round` is the number of the first
+    recorded round, for schedules.
 
+    >>> import numpy as np
     >>> trace = Trace([np.zeros((2, 1))])
     >>> trace.add([[(np.ones((4, 2)), np.ones(4))]], [np.full((2, 1), 0.02)])
     >>> trace
@@ -41,7 +42,11 @@ class Trace:
     """
 
     def __init__(
-        self, initial_weights: Any, recipe: Recipe | None = None, *, first_round: int | None = None
+        self,
+        initial_weights: WeightsLike,
+        recipe: Recipe | None = None,
+        *,
+        first_round: int | None = None,
     ) -> None:
         self.initial_weights = copy_weights("initial_weights", initial_weights)
         self.recipe = None if recipe is None else check_recipe(recipe)
@@ -55,16 +60,16 @@ class Trace:
     def add(
         self,
         cohort: Cohort,
-        weights_after: Any,
+        weights_after: WeightsLike,
         *,
-        client_deltas: Any = None,
+        client_deltas: Deltas | None = None,
         client_rate: float | None = None,
         server_rate: float | None = None,
         metrics: Mapping[str, Any] | None = None,
     ) -> None:
         """One round: the very batches that the clients trained on, in order, and the result.
 
-        The rest is optional, and narrows a mismatch down. `client_deltas` (start minus end) are a
+        The rest is optional, and is checked too. `client_deltas` (start minus end) are a
         list in cohort order, a mapping by id, or `ClientUpdate`s.
         """
         where = f"round {self.first_round + len(self)}"
@@ -80,15 +85,11 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One file, with the clients' data in it, that `refimpl check` reads without TensorFlow."""
-        from refimpl.files.traces import write_trace
-
         parts = [vars(recorded) for recorded in self.rounds]
         write_trace(path, self.initial_weights, self.recipe, self.first_round, parts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
-        from refimpl.files.traces import read_trace
-
         initial_weights, recipe, first_round, parts = read_trace(path)
         trace = cls(initial_weights, recipe, first_round=first_round)
         trace.rounds = [RecordedRound(**part) for part in parts]
@@ -98,8 +99,9 @@ class Trace:
         return len(self.rounds)
 
     def __repr__(self) -> str:
-        counts = [(len(self), "round"), (len(self.initial_weights), "array")]
-        return f"<Trace: {', '.join(f'{n} {noun}' + 's' * (n != 1) for n, noun in counts)}>"
+        return (
+            f"<Trace: {plural(len(self), 'round')}, {plural(len(self.initial_weights), 'array')}>"
+        )
 
     def _held(self, batches: list[Batch]) -> list[Batch]:
         digest = hashlib.sha256()
@@ -107,33 +109,6 @@ class Trace:
             digest.update(f"{array.dtype}{array.shape}".encode())
             digest.update(array.reshape(-1).data)
         return self._clients.setdefault(digest.digest(), batches)
-
-
-def copy_weights(where: str, weights: Any) -> Weights:
-    weights = weights.state if isinstance(weights, RoundResult) else weights
-    weights = weights.weights if isinstance(weights, State) else weights
-    if hasattr(weights, "trainable") and hasattr(weights, "non_trainable"):
-        parts = {TRAINABLE: weights.trainable, NON_TRAINABLE: weights.non_trainable}
-        weights = {
-            f"{prefix}{index}": array
-            for prefix, part in parts.items()
-            for index, array in enumerate(part.values() if isinstance(part, Mapping) else part)
-        }
-    hint = "Pass a list like Keras's get_weights(), a mapping by name, or TFF's ModelWeights."
-    if not isinstance(weights, Iterable) or isinstance(weights, str | np.ndarray):
-        raise InputError(where, "a list of arrays", brief(weights), hint)
-    named: Any = weights.items() if isinstance(weights, Mapping | Weights) else enumerate(weights)
-    copied = Weights((str(name), _copy(f"{where}, array {name}", array)) for name, array in named)
-    if not copied:
-        raise InputError(where, "at least one array", "none", hint)
-    return copied
-
-
-def _copy(where: str, value: Any) -> Array:
-    if isinstance(value, Mapping):
-        hint = "Flatten nested parameters into one list, in the order of the model's layers."
-        raise InputError(where, "an array", f"a mapping of {list(value)[:4]}", hint)
-    return np.array(as_numbers(where, value), order="C")
 
 
 def _like_initial(where: str, weights: Weights, initial: Weights) -> Weights:
@@ -151,7 +126,8 @@ def _like_initial(where: str, weights: Weights, initial: Weights) -> Weights:
 
 
 def _copy_deltas(where: str, given: Any, clients: list[Hashable]) -> dict[Hashable, Weights]:
-    where, hint = f"{where}, client_deltas", "Give one for each client, or a mapping by id."
+    where = f"{where}, client_deltas"
+    hint = "Give one for each client, or a mapping by id."
     if not isinstance(given, Mapping):
         given = list(given) if isinstance(given, Iterable) else [given]
         if len(given) != len(clients):

@@ -7,7 +7,8 @@ import numpy as np
 from refimpl.checking.diff.diagnosis import Pair
 from refimpl.checking.diff.entries import Entry
 from refimpl.checking.diff.pairing import Pairing
-from refimpl.checking.findings import Cause, listing
+from refimpl.checking.findings import Cause
+from refimpl.text import listing
 
 _SET_WEIGHTS = (
     "In TFF, weights set inside model_fn are ignored; use "

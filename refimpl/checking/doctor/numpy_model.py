@@ -7,30 +7,21 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch, State
+from refimpl.batch_checks import check_batches
 from refimpl.checking.doctor.model_under_test import Trial
 from refimpl.descriptions.layers import Conv2D, Dense, Embedding
+from refimpl.descriptions.loss_choice import final_activations
 from refimpl.descriptions.losses import Loss
-from refimpl.descriptions.model import Model
 from refimpl.descriptions.recipes import FedAvg, FedProx
-from refimpl.engine.client import run_client
-from refimpl.engine.fedavg import is_finite
+from refimpl.engine.algorithms import plan_round
+from refimpl.engine.fedavg import is_finite, train_client
 from refimpl.engine.inference import predict
 from refimpl.engine.layers import Output
-from refimpl.engine.layers.dropout import dropout
-from refimpl.engine.numpy_backend import NumpyBackend
+from refimpl.engine.network import Network
+from refimpl.engine.objective import BatchKey
 from refimpl.engine.steps import Step, layer_steps
+from refimpl.engine.threads import engine_settings
 from refimpl.weights import Array, Weights
-
-
-def final_activations(model: Model) -> tuple[str, ...]:
-    """Each softmax and sigmoid that the model ends in, with nothing else between them."""
-    activations: list[str] = []
-    for step in layer_steps(model, training=False):
-        if (name := step.function.__name__) in ("softmax", "sigmoid"):
-            activations.append(name)
-        elif name != "reshape":
-            activations.clear()
-    return tuple(activations)
 
 
 class NumpyModel:
@@ -48,16 +39,15 @@ class NumpyModel:
         self.vocabulary: int | None = getattr(model.layers[0], "input_dim", None)
         self.final_activations = final_activations(model)
         self.steps = layer_steps(model, training=True)
-        self.broadcast = NumpyBackend(recipe).broadcast(State(weights))
+        self.recipe = recipe
 
     def first_kernel_input(self, x: Array) -> Array | None:
         x = x.astype(self.model.dtype)
         for step in self.steps:
             if isinstance(step.layer, Dense | Conv2D | Embedding):
                 return None if self.vocabulary else x
-            if step.function is not dropout:
-                weights = [self.all_weights[name] for name in step.weights]
-                x = step.function(x, *weights, **step.settings)[0]
+            if not step.random:
+                x = step.run(x, dict(self.all_weights.items()), BatchKey())[0]
         return None
 
     def predict(self, x: Array) -> Array:
@@ -65,8 +55,11 @@ class NumpyModel:
 
     def train(self, batches: Sequence[Batch]) -> Trial:
         observer = _Observer()
-        steps = [step if step.function is dropout else observer.step(step) for step in self.steps]
-        upload = run_client(replace(self.broadcast, steps=steps), 0, observer.feed(batches))
+        network = replace(Network.of(self.recipe), steps=[observer.step(s) for s in self.steps])
+        round = plan_round(self.recipe, network, State(self.all_weights))
+        checked = check_batches(self.model, self.recipe.loss, 0, observer.feed(batches))
+        with engine_settings():
+            upload = train_client(round.broadcast, 0, checked)
         if upload.dropped:
             observer.trial.note_non_finite(len(batches) - 1, "the weights after its step")
         return observer.trial

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from refimpl.checking.findings import Cause, Report, listing
+from refimpl.checking.findings import Cause, Report
+from refimpl.text import listing
 
 
 class Caution(Cause):

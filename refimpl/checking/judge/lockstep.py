@@ -1,94 +1,110 @@
 """Two backends run side by side, with a verdict on every round."""
 
-import math
 import time
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from refimpl.backend import Backend, Cohort, RoundResult, State
-from refimpl.checking.judge import tolerances
-from refimpl.checking.judge.comparison import TensorGap, compare_update, worst_of
-from refimpl.checking.judge.replay import judge_round
-from refimpl.descriptions.aggregators import clips
+from refimpl.checking.judge.allowances import fixed_allowance, partly_float32
+from refimpl.checking.judge.gaps import TensorGap, tensor_gap
+from refimpl.checking.judge.observation import Observation, Quantity
+from refimpl.checking.judge.verdict import Judgement, judge_round
+from refimpl.descriptions.recipes import Recipe
+from refimpl.engine.backend import NumpyBackend
+from refimpl.text import listing
+from refimpl.weights import WeightsLike
 
 
 @dataclass(frozen=True)
 class PairedRound:
-    start: State  # the reference's
-    expected: RoundResult
+    start: State  # the reference's own
+    expected: RoundResult  # from there
     observed: RoundResult
-    seconds: tuple[float, float]  # (the reference's, the other's)
-    verdict: str
-    tensors: tuple[TensorGap, ...]
-    differences: tuple[str, ...]  # sentences on whatever did not simply agree
+    reference_seconds: float
+    other_seconds: float
+    judgement: Judgement
+    tensors: tuple[TensorGap, ...]  # of the free runs, if they must agree; else of the replay
+    free_gap: float  # the largest in any weight, between the two runs each on its own
 
     @property
-    def worst(self) -> TensorGap:
-        return worst_of(self.tensors)
+    def remarks(self) -> list[str]:
+        """Sentences on whatever did not simply agree."""
+        judgement = self.judgement
+        if judgement.verdict == "match":
+            return []
+        if judgement.verdict == "mismatch":
+            return [listing(judgement.differences, 3)]
+        if judgement.reason:
+            return [judgement.reason.rstrip(".")]
+        if judgement.varies:
+            return [f"beyond the allowance, but consistent with {judgement.varies}"]
+        return ["the round alone matches, but the free runs have drifted beyond the allowance"]
 
 
 class Lockstep:
-    """In float64 each backend runs on from its own state, so that any gap can only grow.
+    """Each backend runs on from its own state, so a gap between them can only grow.
 
-    Where TFF computes in float32, the reference starts each round from the other's state.
+    The judge also replays each of the other's rounds from the state that it began with. It compares
+    the whole next state, so no round begins from a state that has not itself been judged.
+
+    Where all is float64, a match needs the free runs to agree as well. In float32 two correct runs
+    drift apart, so there that gap is only reported.
     """
 
-    def __init__(self, reference: Backend, other: Backend, weights: Any = None) -> None:
-        self.backends, self.recipe = (reference, other), reference.recipe
-        start = reference.initialize(weights)
-        self.states = start, other.initialize(start.weights)
-        self.free_running = self.recipe.model.dtype == "float64" and not clips(
-            self.recipe.aggregator
+    def __init__(
+        self,
+        recipe: Recipe,
+        other: Backend,
+        weights: WeightsLike | None = None,
+        *,
+        fixed: bool = False,
+    ) -> None:
+        self.recipe = recipe
+        self.reference = NumpyBackend(self.recipe)
+        self.other = other
+        self.free_running = not partly_float32(self.recipe)
+        self.fixed = fixed or self.free_running
+        self.own_state = self.reference.initialize(weights)
+        self.other_state = other.initialize(self.own_state.weights)
+        self.judged_state = self.own_state  # so a fault in `initialize` shows in the first round
+
+    def next(self, cohort: Cohort, *, with_updates: bool = False) -> PairedRound:
+        """`cohort` must be one that can be read more than once."""
+        start = self.own_state
+        expected, reference_seconds = _timed(self.reference, start, cohort)
+        observed, other_seconds = _timed(self.other, self.other_state, cohort)
+        updates = self.other.client_updates(self.other_state, cohort) if with_updates else ()
+        seen = Observation.of(observed, updates)
+        judgement = judge_round(self.recipe, self.judged_state, cohort, seen, fixed=self.fixed)
+
+        free_gaps = self._gaps(Observation.of(expected), seen)
+        drifted = self.free_running and not all(gap.ok for gap in free_gaps.values())
+        if judgement.verdict == "match" and drifted:
+            judgement = replace(judgement, verdict="consistent")
+        free = tuple(gap for quantity, gap in free_gaps.items() if quantity.kind == "weights")
+        tensors = free if self.free_running else judgement.replay.weight_gaps
+        self.own_state = expected.state
+        self.other_state = observed.state
+        # After a mismatch the other's state may not even fit the recipe.
+        self.judged_state = expected.state if judgement.verdict == "mismatch" else observed.state
+        return PairedRound(
+            start,
+            expected,
+            observed,
+            reference_seconds,
+            other_seconds,
+            judgement,
+            tensors,
+            max(gap.gap for gap in free),
         )
 
-    def next(self, cohort: Cohort) -> PairedRound:
-        """`cohort` must be one that can be read more than once."""
-        own, theirs = self.states
-        start = own if self.free_running else theirs
-        expected, reference_seconds = _timed(self.backends[0], start, cohort)
-        observed, other_seconds = _timed(self.backends[1], theirs, cohort)
-        self.states = expected.state, observed.state
-
-        verdict, notes, after = "match", [], observed.state.weights
-        tensors = compare_update(self.recipe, start.weights, expected.state.weights, after)
-        if not (self.free_running and worst_of(tensors).ok):
-            if self.free_running:
-                gap = f"{worst_of(tensors).gap:.1e}"
-                notes.append(f"the free runs are {gap} apart; judging from the other's state")
-                self.states = observed.state, observed.state
-            judged = judge_round(self.recipe, theirs, cohort, after, strict=False)
-            verdict, tensors, expected = judged.verdict, judged.tensors, judged.result
-            notes += [judged.reason] if judged.reason else []
-            notes += [f"{judged.worst.name} differs"] * (verdict == "mismatch")
-        if verdict == "match" and (unequal := _unequal_reports(expected, observed)):
-            verdict, notes = "mismatch", notes + unequal
-        seconds = reference_seconds, other_seconds
-        return PairedRound(start, expected, observed, seconds, verdict, tensors, tuple(notes))
+    def _gaps(self, expected: Observation, seen: Observation) -> dict[Quantity, TensorGap]:
+        return {
+            q: tensor_gap(q.name, value, seen.values[q], fixed_allowance(self.recipe, q, value))
+            for q, value in expected.values.items()
+            if q in seen.values and seen.values[q].shape == value.shape
+        }
 
 
 def _timed(backend: Backend, state: State, cohort: Cohort) -> tuple[RoundResult, float]:
     began = time.perf_counter()
     return backend.next(state, cohort), time.perf_counter() - began
-
-
-def _unequal_reports(expected: RoundResult, observed: RoundResult) -> list[str]:
-    """Accuracy is left out: on two all but equal outputs, rounding decides it."""
-
-    def reports(result: RoundResult) -> dict[str, Any]:
-        events = {name: getattr(result, name) for name in ("dropped", "empty", "rejected")}
-        rates = {name: getattr(result, f"{name}_learning_rate") for name in ("client", "server")}
-        return {**result.metrics, **events, **{f"{name} rate": r for name, r in rates.items()}}
-
-    def agree(name: str, first: Any, second: Any) -> bool:
-        if not isinstance(first, float):
-            return bool(first == second)
-        if name.endswith("rate"):
-            return math.isclose(first, second, rel_tol=tolerances.RATES, abs_tol=1e-15)
-        return math.isclose(first, second, rel_tol=tolerances.METRICS, abs_tol=tolerances.METRICS)
-
-    found = reports(observed)
-    return [
-        f"{name}: expected {value}, got {found[name]}"
-        for name, value in reports(expected).items()
-        if name != "accuracy" and not agree(name, value, found[name])
-    ]

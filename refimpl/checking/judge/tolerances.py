@@ -1,78 +1,83 @@
-"""The only tolerances in the project. docs/matching.md gives the reasons and the evidence."""
+"""Every threshold that decides whether a round matches. docs/matching.md has the evidence.
+
+An ulp here is the dtype's epsilon, relative to a value.
+"""
 
 import numpy as np
 
-FLOAT32_STEP = float(np.finfo(np.float32).eps)
+FLOAT32_ULP = float(np.finfo(np.float32).eps)
 
-# The largest gap between two correct runs, for weights of order 1: free-running in float64,
+# --- The proof's fixed tolerances -----------------------------------------------------------------
+
+# The largest gap between the two backends, for weights of order 1: free-running in float64,
 # and a round at a time, on small models, in float32.
 WEIGHTS = {"float64": 1e-12, "float32": 1e-5}
 
 # TFF's clipping takes its norm in float32, whatever the model's dtype.
 WEIGHTS_AFTER_CLIPPING = 1e-8
 
-# A ReLU or a pooling window this close to a tie may go either way on rounding alone.
-TIE_MARGIN = {"float64": 1e-9, "float32": 1e-5}
-
-# Relative. TFF keeps the loss, and an aggregator's norms, in float32.
+# TFF keeps the loss, and an aggregator's norms, in float32.
 METRICS = 1e-5
 
-# Relative. Both backends work out schedules in float64.
+# Relative. Both backends work out learning rates in float64; other programs, often in float32.
 RATES = 1e-12
+FLOAT32_RATES = 8 * FLOAT32_ULP
 
-# diff: a gap of this many float32 steps, of a value or of its array's large values, is rounding.
-ROUNDING_STEPS = 16
+# A rate's tolerance stops shrinking once its schedule has fallen to this share of its first value.
+RATE_FLOOR = 0.25
 
-# What follows sizes the allowance for one replayed round. A "step" is the dtype's epsilon.
+# --- Allowances that follow the update ------------------------------------------------------------
 
-# Steps of each weight's own size, for each root of the number of times that it is rounded.
-STORAGE_STEPS = 2.0
+# The error of a stored weight, for each square root of the number of times that it is rounded.
+STORAGE_ULPS = 2.0
 
 # Of a tensor's largest delta, in float32. Dividing by a root of squared gradients magnifies errors.
-DELTA_SHARE = 1e-4
-DELTA_SHARE_ADAPTIVE = 3e-4
+DELTA_ERROR = 1e-4
+DELTA_ERROR_ADAPTIVE = 3e-4
 
-# Steps of the largest delta in any tensor: what is left of a gradient that is zero on paper.
-CANCELLATION_STEPS = 8.0
+# Of the largest delta in any tensor: what is left of a gradient that is zero on paper.
+CANCELLATION_ULPS = 8.0
 
-# Relative: a rate or a schedule that was worked out in float32.
-FLOAT32_RATES = 8 * FLOAT32_STEP
+# --- The ensemble ---------------------------------------------------------------------------------
 
-# A round that needs more is replayed with its values shaken by so many steps, so many times,
-# and may then be off by a multiple of how far that moved it.
-SHAKE_STEPS = 2.0
-SHAKES = 4
-SHAKE_MULTIPLE = 4.0
+# The errors that members get. They exceed those of real frameworks, whose sums over a batch of
+# images can be off by tens of ulps, so that the members meet every tie that a real run could.
+WEIGHT_NOISE_ULPS = 32.0
+GRADIENT_NOISE_ULPS = 64.0
+BATCH_NORM_NOISE_ULPS = 6.0
+OUTPUT_NOISE_ULPS = 2.0
+NORM_NOISE_ULPS = 2.0  # of float32, for an aggregator that TFF runs in float32
 
-# If shaking moves every tensor by this share of its update, the round proves nothing.
-SWAMPED = 0.05
+# (members, standard deviations). A statistic beyond that many is a mismatch. Each is the point of
+# Student's t that a correct run passes less than once in a million times.
+ENSEMBLE_STAGES = ((8, 18.0), (16, 8.5), (24, 7.0))
 
-# Decisions are tried the other way within this share of the layer's largest input.
-TIE_SEARCH = {"float64": 1e-12, "float32": 3e-5}
+# Under Dropout the directions of the tests come from the mean of so many further replays.
+CENTRE_REPLAYS = 6
 
-# A gap that flips do not close is inconclusive only near a tie of so many steps, whose flip removes
-# this share of the gap's square or whose channel holds the gap. It must also be within a multiple
-# of the largest flip, and no more than half of a typical weight's gap may stretch its update.
-TIE_STEPS = 8
-FLIPS_EXPLAIN = 0.1
-FLIP_MULTIPLE = 4.0
-ALONG_THE_UPDATE = 0.5
+# So few replays give rough variances. Each is raised by this share of the typical one.
+VARIANCE_SHRINKAGE = 0.1
 
-# Of a gap: what a named cause may leave, where ties or clients' old optimizer states blur it.
-LEFT_OVER = 0.05
+# No more members are needed if all statistics are within this many.
+ORDINARY_DEVIATIONS = 3.0
 
-# With Dropout masks unknown, a gap is a mismatch beyond this multiple of what other masks cause.
-MASK_MULTIPLE = 4.0
+# Sizes have a longer tail than a normal distribution, so they may also reach this multiple of the
+# largest among the members.
+SIZE_MULTIPLE = 2.0
 
-# Relative. A recorded loss further than this from the reference's earns a note.
-RECORDED_LOSS = 1e-3
+# Relative: an error that all of an update shares, as from Adam's correction worked out in float32.
+COMMON_ERROR = {"float64": 1e-13, "float32": 1e-4}
 
-# Of a tensor's delta: all that float32 hyperparameters can do to a float64 run.
-FLOAT32_SETTINGS = 1e-5
-FLOAT32_SETTINGS_ADAPTIVE = 3e-4
+# A gap may reach this many times as far along the update as across it. Among fewer weights than
+# MANY_WEIGHTS, a gap can point anywhere by chance.
+ALIGNMENT = 2.0
+MANY_WEIGHTS = 50
 
-# Of a layer's largest output or gradient, between the reference and a live model on one batch.
-LAYERS = {"float64": 1e-10, "float32": 1e-4}
+# An error counts as one that would be caught if it still is with so many deviations against it.
+BAD_LUCK_DEVIATIONS = 2.0
 
-# Of the update: how closely unknown start weights must be recovered by running a round backwards.
-INVERTED = 0.1
+# If the update's size varies by less than this share, more members could not make it inconclusive.
+CLEARLY_CONCLUSIVE = 0.035
+
+# A gap below this share of what other masks cause suggests that the run drew the reference's.
+SAME_MASKS = 0.5

@@ -1,154 +1,117 @@
-"""One round on the reference, as the recipe says or with a suspected mistake put in."""
+"""One round on the reference: as its recipe says, or with changes put in."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from refimpl.backend import Batch, OptimizerState, RoundResult, State
-from refimpl.batch_checks import check_batches
-from refimpl.descriptions.recipes import Recipe
-from refimpl.engine import parallel
-from refimpl.engine.broadcast import Broadcast
-from refimpl.engine.client import Upload, run_client
-from refimpl.engine.descent import Descent
-from refimpl.engine.fedavg import client_weight, train_client
+from refimpl.backend import Batch, RoundResult, State
+from refimpl.descriptions.recipes import FedSGD, Recipe
+from refimpl.engine import runners
+from refimpl.engine.algorithms import plan_round
+from refimpl.engine.fedavg import LocalStep, Round, Upload
 from refimpl.engine.network import Network
-from refimpl.engine.numpy_backend import NumpyBackend
-from refimpl.engine.server import run_server
+from refimpl.engine.objective import Layout
 from refimpl.engine.steps import Step
 from refimpl.engine.threads import threads_worth_using
-from refimpl.weights import Array
 
-Watch = Callable[[Hashable, list[Step]], list[Step]]  # rewires one client's steps for one run
-EVERYONE = object()  # the key of an optimizer that all clients share
-
-
-@dataclass(frozen=True)
-class KeptUpload(Upload):
-    optimizer: OptimizerState  # as the client left it
+Edit = Callable[[Round], Round]
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A round's inputs. With the other fields left alone, it is exactly the recipe's round."""
+    """With only the first three fields, it is exactly the recipe's round."""
 
     recipe: Recipe
     state: State
-    cohort: Mapping[Hashable, Sequence[Batch]]
+    cohort: Mapping[Hashable, Sequence[Batch]]  # already checked
 
-    rewire: Callable[[list[Step]], list[Step]] | None = None
-    edit: Callable[[Network, Array], None] | None = None  # changes a gradient; also gets W
-    client_rate: Callable[[Hashable, int], float] | None = None  # by client and batch
-    chained: str | None = None  # deltas are then taken from the "server"'s or their "own" start
-    kept: Mapping[Hashable, OptimizerState | None] | None = None  # clients' optimizers from before
-
-    shares: Mapping[Hashable, float] | None = None  # the clients' weights in the mean
+    edits: tuple[Edit, ...] = ()
+    in_turn: bool = False  # an edit makes each client depend on those before it
+    shares: Mapping[Hashable, float] | None = None  # other weights for the clients in the mean
     delta_scale: float = 1.0
-    slack: float = 0.0  # relative, for a rate that is only known to float32
+    slack: float = 0.0  # relative error of the deltas, where a setting is known only roughly
 
     @functools.cached_property
-    def broadcast(self) -> Broadcast:
-        return NumpyBackend(self.recipe).broadcast(self.state)
+    def round(self) -> Round:
+        return self._planned()
 
     @property
-    def coupled(self) -> bool:
-        """Whether a client depends on those before it."""
-        return bool(self.chained) or EVERYONE in (self.kept or {})
+    def layout(self) -> Layout:
+        return self.round.broadcast.objective.layout
+
+    def uploads(self) -> Iterator[Upload]:
+        """The first half of the round."""
+        round = self._planned() if self.in_turn else self.round  # such edits keep a state
+        clients = list(self.cohort.items())
+        threads = 1 if self.in_turn else threads_worth_using(self.recipe.model, clients[:1])
+        return runners.on_threads(threads)(round.client_half, round.broadcast, clients)
+
+    def finish(self, uploads: Iterable[Upload]) -> RoundResult:
+        """The second half."""
+        round = self.round
+        if self.shares is not None:
+            uploads = (replace(upload, weight=self.weight_of(upload)) for upload in uploads)
+            round = round.with_broadcast(weighting="examples")
+        if self.delta_scale != 1:
+            uploads = (replace(u, delta=self.delta_scale * u.delta) for u in uploads)
+        return round.server_half(round, uploads)
+
+    def weight_of(self, upload: Upload) -> float:
+        """The client's weight in the mean."""
+        if self.shares is None:
+            return self.round.weight_of(upload)
+        return 0.0 if upload.dropped else self.shares[upload.client]
+
+    def edited(self, edit: Edit, *, in_turn: bool = False) -> "Variant":
+        return replace(self, edits=(*self.edits, edit), in_turn=self.in_turn or in_turn)
 
     def with_recipe(self, **changes: Any) -> "Variant":
         return replace(self, recipe=replace(self.recipe, **changes))
 
+    def with_server_state(self, other: State) -> "Variant":
+        """From the same weights, but with the optimizers and estimates of `other`."""
+        return replace(
+            self, state=replace(other, weights=self.state.weights, round=self.state.round)
+        )
+
+    def with_steps(self, change: Callable[[Step], Step]) -> "Variant":
+        """With `change` applied to each step of the network."""
+        return self.with_all_steps(lambda steps: [change(step) for step in steps])
+
+    def with_all_steps(self, change: Callable[[Sequence[Step]], Sequence[Step]]) -> "Variant":
+        def edit(round: Round) -> Round:
+            network = round.broadcast.objective
+            assert isinstance(network, Network)
+            return round.with_broadcast(objective=replace(network, steps=change(network.steps)))
+
+        return self.edited(edit)
+
+    def with_client_rates(self, rate: Callable[[Hashable, int], float]) -> "Variant":
+        """`rate(client, batch)` takes the place of the recipe's."""
+
+        def set_rate(step: LocalStep) -> None:
+            step.learning_rate = rate(step.client, step.index)
+
+        first = rate(next(iter(self.cohort), None), 0)
+        return self.edited(lambda r: replace(r.with_hook(set_rate), client_learning_rate=first))
+
     def with_client_rate(self, rate: float) -> "Variant":
-        return replace(self, client_rate=lambda client, batch: rate)
+        return self.with_client_rates(lambda client, batch: rate)
 
     def with_server_rate(self, rate: float) -> "Variant":
-        optimizer = replace(self.recipe.server_optimizer, learning_rate=rate)
-        return self.with_recipe(server_optimizer=optimizer)
+        return self.edited(lambda round: replace(round, server_learning_rate=rate))
 
-    def uploads(self, watch: Watch | None = None) -> Iterator[Upload]:
-        if self.coupled:
-            return self._one_after_another(watch)
-        clients = list(self.cohort.items())
-        threads = threads_worth_using(self.recipe.model, clients[:1])
-        return parallel.on_threads(lambda _, id, __: self.upload(id, watch), None, clients, threads)
-
-    def upload(self, client: Hashable, watch: Watch | None = None) -> Upload:
-        return self._train(client, watch, self.broadcast.weights, (self.kept or {}).get(client))
-
-    def share_of(self, upload: Upload) -> float:
-        """The client's weight in the mean."""
-        if self.shares is not None:
-            return self.shares[upload.client] * (not upload.dropped)
-        return 1.0 if self.recipe.weighting == "unweighted" else upload.weight
-
-    def finish(self, uploads: Iterable[Upload]) -> RoundResult:
-        if self.shares is not None:
-            uploads = (replace(u, weight=self.share_of(u)) for u in uploads)
-        if self.delta_scale != 1:
-            uploads = (replace(u, delta=self.delta_scale * u.delta) for u in uploads)
-        result = run_server(self.broadcast, self.state, uploads)
-        if self.client_rate and self.cohort:
-            rate = self.client_rate(next(iter(self.cohort)), 0)
-            return replace(result, client_learning_rate=rate)
-        return result
-
-    def _one_after_another(self, watch: Watch | None) -> Iterator[Upload]:
-        server, moving = self.broadcast.weights, self.broadcast.moving
-        start, optimizer = server.copy(), (self.kept or {}).get(EVERYONE)
-        for client in self.cohort:
-            upload = self._train(client, watch, start, optimizer)
-            if isinstance(upload, KeptUpload) and EVERYONE in (self.kept or {}):
-                optimizer = upload.optimizer
-            if self.chained:
-                start[moving] -= upload.delta
-            if self.chained == "server":
-                upload = replace(upload, delta=server[moving] - start[moving])
-            yield upload
-
-    def _train(
-        self, client: Hashable, watch: Watch | None, start: Array, optimizer: OptimizerState | None
-    ) -> Upload:
-        recipe, batches, steps = self.recipe, self.cohort[client], self.broadcast.steps
-        steps = self.rewire(steps) if self.rewire else steps
-        changes = {"steps": watch(client, steps) if watch else steps, "weights": start}
-        broadcast = _Altered(**vars(self.broadcast) | changes, variant=self, client=client)
-        if self.kept is None or not recipe.client_optimizer:
-            return run_client(broadcast, client, batches)
-        network = broadcast.network(client)
-        descent = Descent(recipe.client_optimizer, broadcast.layout, optimizer)
-        with np.errstate(all="ignore"):
-            checked = check_batches(recipe.model, recipe.loss, client, batches)
-            delta = train_client(broadcast, network, descent, checked)
-        weight = client_weight(recipe.weighting, network.tally.examples, dropped=False)
-        metrics = network.tally.metrics()
-        return KeptUpload(client, delta, weight, metrics, False, None, descent.state())
+    def _planned(self) -> Round:
+        round = plan_round(self.recipe, _network(self.recipe), self.state)
+        for edit in self.edits:
+            round = edit(round)
+        return round
 
 
-@dataclass(frozen=True)
-class _Altered(Broadcast):
-    variant: Variant
-    client: Hashable
-
-    def rate_of(self, batch: int) -> float:
-        rate = self.variant.client_rate
-        return rate(self.client, batch) if rate else super().rate_of(batch)
-
-    def network(self, client: Hashable) -> Network:
-        network = super().network(client)
-        if edit := self.variant.edit:
-            return _Editing(network, lambda editing: edit(editing, self.weights))
-        return network
+def _network(recipe: Recipe) -> Network:
+    return _cached_network(FedSGD(recipe.model, loss=recipe.loss, statistics=recipe.statistics))
 
 
-class _Editing(Network):
-    def __init__(self, plain: Network, edit: Callable[[Network], None]) -> None:
-        super().__init__(plain.steps, plain.layout, plain.loss, plain.w, plain.seed)
-        self.edit = edit
-
-    def gradient(self, x: Array, y: Array) -> Array:
-        super().gradient(x, y)
-        self.edit(self)
-        return self.g
+# A check makes hundreds of variants of one model, and a recipe itself may be unhashable.
+_cached_network = functools.lru_cache(4)(Network.of)

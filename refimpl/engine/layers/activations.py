@@ -28,7 +28,7 @@ def sigmoid(x: Array) -> Output:
     return y, lambda dy: dy * y * (1 - y), None
 
 
-def bent_relu(x: Array, *, slope: float, threshold: float, ceiling: float) -> Output:
+def general_relu(x: Array, *, slope: float, threshold: float, ceiling: float) -> Output:
     """y = min(x, ceiling) above the threshold, and slope·(x − threshold) elsewhere."""
     above = x > threshold
     y = np.minimum(x, ceiling) * above + slope * np.minimum(x - threshold, 0.0)

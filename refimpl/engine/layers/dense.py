@@ -3,24 +3,25 @@
 import numpy as np
 
 from refimpl.engine.layers import Output
-from refimpl.engine.layers.products import product
-from refimpl.engine.layers.windows import sum_per_channel
+from refimpl.engine.primitives.products import product, sum_per_channel
 from refimpl.weights import Array
 
 
 def dense(x: Array, kernel: Array) -> Output:
-    """y = x·K, so dx = dy·Kᵀ and dK = xᵀ·dy."""
-    inputs, units = kernel.shape
-    rows = x.reshape(-1, inputs)
+    """y = x·K, so dx = dy·Kᵀ and dK = xᵀ·dy. `product(a, b)` is `a @ b`."""
 
     def backward(dy: Array) -> Array:
-        # (K·dyᵀ)ᵀ is dy·Kᵀ, up to twice as fast for a large kernel.
-        return product(kernel, dy.reshape(-1, units).T.copy()).T.copy().reshape(x.shape)
+        return product(_rows(dy), kernel.T).reshape(x.shape)
 
     def gradient(dy: Array, dkernel: Array) -> None:
-        product(rows.T, dy.reshape(-1, units), out=dkernel)
+        product(_rows(x).T, _rows(dy), out=dkernel)
 
-    return product(rows, kernel).reshape(*x.shape[:-1], units), backward, gradient
+    return product(_rows(x), kernel).reshape(*x.shape[:-1], -1), backward, gradient
+
+
+def _rows(x: Array) -> Array:
+    """The layer acts on the last axis, so all the others count as rows."""
+    return x.reshape(-1, x.shape[-1])
 
 
 def add_bias(x: Array, bias: Array) -> Output:

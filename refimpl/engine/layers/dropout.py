@@ -1,31 +1,23 @@
 """Dropout, with the masks that TensorFlow would draw."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from refimpl import seeds
 from refimpl.engine.layers import Output
+from refimpl.engine.objective import BatchKey
 from refimpl.tf_random import distributions, philox
 from refimpl.weights import Array
 
 
-@dataclass(frozen=True)
-class Moment:
-    """Where a batch stands in the run: all that a mask depends on."""
-
-    client_seed: int = 0
-    batches_before: int = 0
-    rows_before: int = 0
-
-
-def dropout(x: Array, *, rate: float, seed: int | None, position: int, moment: Moment) -> Output:
+def dropout(x: Array, *, rate: float, seed: int | None, position: int, key: BatchKey) -> Output:
     """y = x/(1 − rate) where a uniform draw reaches `rate`, else 0 (Srivastava et al. 2014)."""
     if seed is None:
-        stream = philox.stateless(seeds.derive(moment.client_seed, moment.batches_before), position)
+        stream = philox.stateless(seeds.derive(key.client_seed, key.batches_before), position)
     else:
         # Keras adds one to the seed, and TensorFlow sets aside 256 blocks for each value drawn.
-        stream = replace(philox.seeded(seed + 1), low=256 * moment.rows_before * x[0].size)
+        stream = replace(philox.seeded(seed + 1), low=256 * key.rows_before * x[0].size)
     draws = distributions.uniform(stream, x.size, x.dtype.name).reshape(x.shape)
     mask = np.empty_like(x)
     np.multiply(draws >= rate, x.dtype.type(1 / (1 - rate)), out=mask)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from refimpl.engine.layers import Output
-from refimpl.engine.layers.windows import sum_per_channel
+from refimpl.engine.primitives.products import sum_per_channel
 from refimpl.weights import Array
 
 
@@ -25,15 +25,23 @@ def _standardize(
 
 
 def batch_norm(
-    x: Array, moving_mean: Array, moving_variance: Array, *, epsilon: float, decay: float
+    x: Array,
+    moving_mean: Array,
+    moving_variance: Array,
+    *,
+    epsilon: float,
+    decay: float,
+    unbiased: bool = False,
 ) -> Output:
     """In training, each channel is standardized over the batch (Ioffe and Szegedy 2015).
 
-    The statistics' "gradient" is their whole step, decay·(moving − measured), with the biased
-    variance. `Descent` subtracts it as it is, so they need no path of their own.
+    In place of a gradient, each statistic gets its whole step, decay·(moving − measured). Keras
+    measures the biased variance, except in Keras 2's fused kernel.
     """
     count = x.size // x.shape[-1]
     y, backward, mean, variance = _standardize(x, lambda a: sum_per_channel(a) / count, epsilon)
+    if unbiased:
+        variance = variance * (count / max(count - 1, 1))
 
     def gradient(dy: Array, dmean: Array, dvariance: Array) -> None:
         dmean[...] = decay * (moving_mean - mean)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from refimpl.engine.layers import Output
-from refimpl.engine.layers.windows import Windows, filled
+from refimpl.engine.primitives.windows import Windows, filled
 from refimpl.weights import Array
 
 

@@ -1,78 +1,133 @@
 """Mistakes in how clients train. Trying one means training them again."""
 
-from dataclasses import replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from refimpl.checking.check.causes.fitting import Guess, Suspect, fit_number
+from refimpl.backend import Batch
+from refimpl.checking.check.causes.fitting import Guess, Mistake, fit_number
 from refimpl.checking.check.run import Run
 from refimpl.checking.findings import Cause
-from refimpl.checking.judge.attempt import Attempt
+from refimpl.checking.judge.perturbation import has_dropout, without_dropout
+from refimpl.checking.judge.replay import Replay
 from refimpl.checking.judge.variant import Variant
-from refimpl.descriptions.optimizers import slot_names
 from refimpl.descriptions.recipes import FedAvg, FedProx
-from refimpl.engine.gradient_rules import clip_by_norm
+from refimpl.engine.algorithms import clip_gradient, pull_to_server
+from refimpl.engine.fedavg import Broadcast, LocalStep, Round, Upload
 from refimpl.engine.layers import Output
-from refimpl.engine.network import Network
+from refimpl.engine.objective import Layout
+from refimpl.engine.optimizers import VectorState
 from refimpl.engine.steps import Step
 from refimpl.weights import Array
 
 _GLOBAL_NORM = "tf.clip_by_global_norm(gradients, limit)"
+PASS_THE_STATE_ON = (
+    "Pass each round's state to the next, as in state = process.next(state, data).state, and "
+    "check that the server's step is assigned to the weights that are returned."
+)
 
 
-def proximal_sign(base: Attempt, run: Run) -> Guess | None:
+def proximal_sign(base: Replay, run: Run) -> Guess | None:
     recipe = base.variant.recipe
     if not isinstance(recipe, FedProx) or not (strength := recipe.proximal_strength):
         return None
 
-    def push(network: Network, start: Array) -> None:
-        trainable = slice(network.layout.trainable)
-        network.g[trainable] += strength * (start[trainable] - network.w[trainable])
+    def push_away(round: Round) -> Round:
+        hooks = partial(pull_to_server, -strength), *round.broadcast.hooks
+        return round.with_broadcast(hooks=hooks)
 
     seen = "The proximal term pushes clients away from the server's weights, as in stock TFF 0.87."
     fix = (
         "Add μ·(w − server's w) to each gradient in a client optimizer of your own, under plain "
         "FedAvg. tff_backend.TffBackend(FedProx(...)) does that."
     )
-    variant = replace(base.variant.with_recipe(proximal_strength=0.0), edit=push)
+    variant = base.variant.with_recipe(proximal_strength=0.0).edited(push_away)
     return Guess(variant, Cause("proximal-sign", seen, fix))
 
 
-def summed_loss(base: Attempt, run: Run) -> Guess | None:
+def summed_loss(base: Replay, run: Run) -> Guess | None:
     def times_rows(x: Array) -> Output:
         return x, lambda dy: dy * len(dy), None
 
-    def rewire(steps: list[Step]) -> list[Step]:
-        return [*steps, Step(steps[-1].layer, times_rows)]
-
+    variant = base.variant.with_all_steps(lambda steps: [*steps, Step(steps[-1].layer, times_rows)])
     seen = "Each gradient is larger by its batch's size: the loss is a sum, not a mean."
     fix = "Take the mean over the batch. A tape sums a loss that is left as one value a row."
-    return Guess(replace(base.variant, rewire=rewire), Cause("summed-loss", seen, fix))
+    return Guess(variant, Cause("summed-loss", seen, fix))
 
 
-def _chained(start: str, base: Attempt, run: Run) -> Guess | None:
+def dropout_off(base: Replay, run: Run) -> Guess | None:
+    if not has_dropout(base.variant):
+        return None
+    seen = "The clients trained without Dropout."
+    fix = "Call the model with training=True in the training step."
+    return Guess(without_dropout(base.variant), Cause("dropout-off", seen, fix))
+
+
+def _chained(from_server: bool, base: Replay, run: Run) -> Guess | None:
+    """A client's delta is then taken from the server's weights, or from its own start."""
     if len(base.variant.cohort) < 2 or not base.variant.recipe.client_optimizer:
         return None
+
+    def chain(round: Round) -> Round:
+        start = round.broadcast.weights.copy()
+
+        def client_half(sent: Broadcast, client: Hashable, batches: Iterable[Batch]) -> Upload:
+            upload = round.client_half(replace(sent, weights=start), client, batches)
+            moving = slice(len(upload.delta))
+            start[moving] -= upload.delta
+            total = sent.weights[moving] - start[moving]
+            return replace(upload, delta=total) if from_server else upload
+
+        return replace(round, client_half=client_half)
+
     seen = "Each client started from the weights at which the one before it had ended."
     fix = "Assign the server's weights to the model before every client, from a copy."
-    return Guess(replace(base.variant, chained=start), Cause("clients-chained", seen, fix))
+    return Guess(base.variant.edited(chain, in_turn=True), Cause("clients-chained", seen, fix))
 
 
-def _optimizer_kept(shared: bool, base: Attempt, run: Run) -> Guess | None:
+@dataclass
+class _KeptOptimizers:
+    """A hook that hands each client the optimizer state that it, or anyone if `shared`, left."""
+
+    shared: bool
+    states: dict[Hashable, VectorState]
+
+    def __call__(self, step: LocalStep) -> None:
+        owner = None if self.shared else step.client
+        if step.index == 0 and owner in self.states:
+            step.optimizer_state = self.states[owner].copy()
+        # The step that follows changes these slots in place.
+        self.states[owner] = step.optimizer_state._replace(steps=step.optimizer_state.steps + 1)
+
+
+def _optimizer_kept(shared: bool, base: Replay, run: Run) -> Guess | None:
     recipe = base.variant.recipe
-    if not isinstance(recipe, FedAvg | FedProx) or not slot_names(recipe.client_optimizer):
+    if not isinstance(recipe, FedAvg | FedProx) or not recipe.client_optimizer.slots:
         return None
-    if not (kept := run.kept_optimizers(run.index_of(base.variant), shared)):
+    index = run.index_of(base.variant)
+    if not (shared or index):
         return None
+    # The states come from replaying the earlier rounds, each of them only once.
+    done, before = run.kept_optimizers.get(shared, (0, {}))
+    hook = _KeptOptimizers(shared, dict(before))
+    for earlier in range(done, index):
+        list(run.variant(earlier).edited(lambda r: r.with_hook(hook), in_turn=True).uploads())
+    run.kept_optimizers[shared] = index, hook.states
+
+    def keep(round: Round) -> Round:
+        return round.with_hook(_KeptOptimizers(shared, dict(hook.states)))
+
     seen = "Each client's optimizer kept its state from that client's last round."
     if shared:
         seen = "All clients share one optimizer, whose state runs on from each to the next."
     fix = "Make a new optimizer, or reset its variables, for every client in every round."
-    return Guess(replace(base.variant, kept=kept), Cause("optimizer-state-kept", seen, fix))
+    variant = base.variant.edited(keep, in_turn=True)
+    return Guess(variant, Cause("optimizer-state-kept", seen, fix))
 
 
-def clipping_missing(base: Attempt, run: Run) -> Guess | None:
+def clipping_missing(base: Replay, run: Run) -> Guess | None:
     if not (limit := getattr(base.variant.recipe, "gradient_clip_norm", None)):
         return None
     seen = f"The gradients were not clipped, though the recipe clips their norm to {limit:g}."
@@ -81,56 +136,57 @@ def clipping_missing(base: Attempt, run: Run) -> Guess | None:
     return Guess(variant, Cause("gradient-clipping", seen, fix))
 
 
-def clipping_each_tensor(base: Attempt, run: Run) -> Guess | None:
+def clipping_each_tensor(base: Replay, run: Run) -> Guess | None:
     limit = getattr(base.variant.recipe, "gradient_clip_norm", None)
     return _clipped(base.variant, limit, each=True) if limit else None
 
 
+def _clipped_parts(layout: Layout, each: bool) -> list[slice]:
+    tensors = [place for place in layout.slices.values() if place.stop <= layout.trainable]
+    return tensors if each else [slice(layout.trainable)]
+
+
 def _clipped(variant: Variant, limit: float, each: bool) -> Guess:
-    if not each:
-        seen = f"The gradients were clipped to a global norm of {limit:.4g}."
-        fix = f"Remove or change the clipping, or give the recipe gradient_clip_norm={limit:.4g}."
-        variant = variant.with_recipe(gradient_clip_norm=limit)
-        return Guess(variant, Cause("gradient-clipping", seen, fix))
-    recipe, pull = variant.recipe, getattr(variant.recipe, "proximal_strength", 0.0)
+    parts = _clipped_parts(variant.layout, each)
 
-    def clip(network: Network, start: Array) -> None:
-        for parameter in recipe.model.with_role("trainable"):
-            place = network.layout.slices[parameter.name]
-            network.g[place] += pull * (network.w[place] - start[place])
-            clip_by_norm(network.g[place], limit)
+    def clip(step: LocalStep) -> None:
+        for part in parts:
+            clip_gradient(limit, part, step)
 
-    seen = f"Each tensor's gradient was clipped by itself, to a norm of {limit:.4g}."
-    fix = f"Keras's clipnorm and tf.clip_by_norm do that. To clip all together, use {_GLOBAL_NORM}."
-    plain = variant.with_recipe(gradient_clip_norm=None)
-    plain = plain.with_recipe(proximal_strength=0.0) if pull else plain
-    return Guess(replace(plain, edit=clip), Cause("gradient-clipping", seen, fix))
+    seen = f"The gradients were clipped to a global norm of {limit:.4g}."
+    fix = f"Remove or change the clipping, or give the recipe gradient_clip_norm={limit:.4g}."
+    if each:
+        seen = f"Each tensor's gradient was clipped by itself, to a norm of {limit:.4g}."
+        fix = f"Keras's clipnorm and tf.clip_by_norm do that. For one norm, use {_GLOBAL_NORM}."
+    variant = variant.with_recipe(gradient_clip_norm=None).edited(lambda r: r.with_hook(clip))
+    return Guess(variant, Cause("gradient-clipping", seen, fix))
 
 
-def _clipping_unexpected(each: bool, base: Attempt, run: Run) -> Guess | None:
-    if not isinstance(base.variant.recipe, FedAvg | FedProx) or base.variant.edit:
+def _clipping_unexpected(each: bool, base: Replay, run: Run) -> Guess | None:
+    if not isinstance(base.variant.recipe, FedAvg | FedProx):
         return None
+    parts = _clipped_parts(base.variant.layout, each)
     norms = [0.0]
 
-    def measure(network: Network, start: Array) -> None:
-        tensors = [network.gradients[p.name] for p in network.layout.model.with_role("trainable")]
-        parts = tensors if each else [network.g[: network.layout.trainable]]
-        norms.append(max(float(np.linalg.norm(part)) for part in parts))
+    def measure(step: LocalStep) -> None:
+        norms.extend(float(np.linalg.norm(step.gradient[part])) for part in parts)
 
     def residual(limit: float) -> Array:
         variant = _clipped(base.variant, limit, each).variant
         return base.residual(variant.finish(variant.uploads()))
 
-    base.variant.finish(replace(base.variant, edit=measure).uploads())
+    unclipped = base.variant.with_recipe(gradient_clip_norm=None)
+    list(unclipped.edited(lambda round: round.with_hook(measure)).uploads())
     if not 0 < (largest := float(np.nanmax(norms))) < np.inf:
         return None
     # Above the largest norm a limit does nothing, and a fit would have no slope to follow.
-    limit = fit_number(residual, [largest * share for share in (0.97, 0.8, 0.55, 0.35, 0.2, 0.1)])
+    limit = fit_number(residual, [largest * share for share in (0.9, 0.55, 0.3, 0.12)])
     return _clipped(base.variant, limit, each) if limit else None
 
 
-def _stale_start(from_first: bool, base: Attempt, run: Run) -> Guess | None:
-    if not (index := run.index_of(base.variant)):
+def _stale_start(from_first: bool, base: Replay, run: Run) -> Guess | None:
+    index = run.index_of(base.variant)
+    if index < (1 if from_first else 2):  # in round 1 the two are the same
         return None
     stale = run.weights[0 if from_first else index - 1]
     origin = "the initial weights" if from_first else "where the round before it had started"
@@ -139,18 +195,14 @@ def _stale_start(from_first: bool, base: Attempt, run: Run) -> Guess | None:
     return Guess(variant, Cause("weights-not-moving", seen, PASS_THE_STATE_ON))
 
 
-PASS_THE_STATE_ON = (
-    "Pass each round's state to the next, as in state = process.next(state, data).state, and "
-    "check that the server's step is assigned to the weights that are returned."
-)
-
-KNOWN: list[Suspect] = [
+KNOWN: list[Mistake] = [
     proximal_sign,
     summed_loss,
+    dropout_off,
     clipping_missing,
     clipping_each_tensor,
-    *(partial(_chained, start) for start in ("server", "own")),
+    *(partial(_chained, from_server) for from_server in (True, False)),
     *(partial(_optimizer_kept, shared) for shared in (False, True)),
     *(partial(_stale_start, from_first) for from_first in (True, False)),
 ]
-FITTED: list[Suspect] = [partial(_clipping_unexpected, each) for each in (False, True)]
+FITTED: list[Mistake] = [partial(_clipping_unexpected, each) for each in (False, True)]

@@ -1,21 +1,29 @@
 """The numbers that a run really used, found by least squares."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from refimpl.checking.check import thresholds
 from refimpl.checking.check.run import Run
 from refimpl.checking.findings import Cause
-from refimpl.checking.judge.attempt import Attempt
+from refimpl.checking.judge.replay import Replay
 from refimpl.checking.judge.variant import Variant
 from refimpl.descriptions.aggregators import Mean
 from refimpl.descriptions.optimizers import SGD
 from refimpl.weights import Array
 
-_MOST_STEPS = 12
+_MOST_STEPS = 8
 _MOST_CLIENTS = 2000  # the fit takes the square of their number
 _SOLVABLE = 1e10  # a condition number; beyond it, some clients' deltas are as good as parallel
+# A fit stops once its number, or the gap, changes by less than these shares.
+_SETTLED = 1e-7
+_STALLED = 1e-3
+# It is then rounded by up to this share, if that leaves a gap within this multiple.
+_ROUNDING = 2e-3
+_AS_GOOD = 1.05
 
 
 @dataclass(frozen=True)
@@ -27,31 +35,37 @@ class Guess:
 
 
 # Gives None where its mistake cannot apply, or would change nothing.
-Suspect = Callable[[Attempt, Run], Guess | None]
+Mistake = Callable[[Replay, Run], Guess | None]
 
 
-def closest(base: Attempt, guesses: Iterable[Guess]) -> Guess | None:
+def closest(base: Replay, guesses: Iterable[Guess]) -> Guess | None:
     """Of guesses about the server, the one that leaves the smallest gap."""
     listed = list(guesses)
+    if len(listed) == 1:
+        return listed[0]
     distances = [base.distance(guess.variant.finish(base.uploads)) for guess in listed]
     return listed[int(np.argmin(distances))] if listed else None
 
 
-def coefficients(replay: Attempt) -> dict[Hashable, float] | None:
+def coefficients(replay: Replay) -> dict[Hashable, float] | None:
     """The cₖ for which the server's step on Σ cₖ·Δₖ comes closest to the observed weights.
 
     None where that step is not linear in the deltas, or the deltas cannot be told apart.
     """
-    variant, uploads = replay.variant, [u for u in replay.uploads if u.delta.any()]
-    optimizer, layout = variant.recipe.server_optimizer, variant.broadcast.layout
+    variant = replay.variant
+    uploads = [upload for upload in replay.uploads if upload.delta.any()]
+    optimizer = variant.recipe.server_optimizer
+    layout = variant.layout
     rate = replay.result.server_learning_rate
     linear = isinstance(optimizer, SGD) and isinstance(variant.recipe.aggregator, Mean)
     if not (linear and rate and 0 < len(uploads) <= _MOST_CLIENTS):
         return None
-    moved = variant.broadcast.weights.astype(np.float64) - layout.pack(replay.target.observed)
+    moved = variant.round.broadcast.weights.astype(np.float64) - layout.pack(
+        replay.target.observed.weights
+    )
     mean = moved[: layout.trainable] / rate
     if momentum := getattr(optimizer, "momentum", None):
-        mean -= momentum * layout.pack(variant.state.server_optimizer.slots["accumulator"])
+        mean -= momentum * layout.pack(variant.round.state.server_optimizer.slots["accumulator"])
     products, along = np.zeros((len(uploads), len(uploads))), np.zeros(len(uploads))
     for start in range(0, layout.trainable, 2**14):
         block = slice(start, min(start + 2**14, layout.trainable))
@@ -80,19 +94,23 @@ def fit_number(
             break
         value = best - float(slope @ here / (slope @ slope))
         value = min(max(value, best / 8), 8 * best) if positive else value
-        if abs(value - best) <= 1e-9 * abs(best) or value == other:
+        if abs(value - best) <= _SETTLED * abs(best) or value == other:
             break
         points.append((value, residual(value)))
         if _length(points[2][1]) >= _length(there):  # overshot: look nearer next time
             points[1:] = [(nearer := best + (value - best) / 4, residual(nearer))]
-        elif abs(_length(points[2][1]) / _length(here) - 1) < 1e-3:
+        elif abs(_length(points[2][1]) / _length(here) - 1) < _STALLED:
             break
     best, here = min(points, key=lambda point: _length(point[1]))
     if not np.isfinite(_length(here)):
         return None
-    shorter = dict.fromkeys(float(f"{best:.{digits}g}") for digits in (2, 4))
-    near = (value for value in shorter if abs(value - best) < 2e-3 * abs(best))
-    return next((v for v in near if _length(residual(v)) <= 1.05 * _length(here)), best)
+    shorter = dict.fromkeys(float(f"{best:.{digits}g}") for digits in (2, 3, 4))
+    near = (value for value in shorter if abs(value - best) < _ROUNDING * abs(best))
+    return next((v for v in near if _length(residual(v)) <= _AS_GOOD * _length(here)), best)
+
+
+def same_number(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=thresholds.SAME_NUMBER)
 
 
 def _length(vector: Array) -> float:

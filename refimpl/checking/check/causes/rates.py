@@ -1,19 +1,20 @@
 """Mistakes in learning rates: a schedule read at the wrong step, or another rate altogether."""
 
+import functools
 import math
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from refimpl.checking.check.causes.fitting import Guess, Suspect, fit_number
+from refimpl.checking.check.causes.fitting import Guess, Mistake, fit_number, same_number
 from refimpl.checking.check.run import Run
 from refimpl.checking.findings import Cause
-from refimpl.checking.judge.attempt import Attempt
+from refimpl.checking.judge.replay import Replay
 from refimpl.descriptions.schedules import ExponentialDecay, LinearDecay, PerBatch, Rate
 from refimpl.engine.schedules import rate_at
 from refimpl.weights import Array
 
+_SHIFTS = (1, -1, 2, -2)
 _LOOK_BACK = 1000  # steps
 _RESTARTS_FIX = (
     "Drive the schedule by the round number, kept in the server's state. An optimizer's own step "
@@ -21,7 +22,7 @@ _RESTARTS_FIX = (
 )
 
 
-def _schedule(base: Attempt, side: str) -> tuple[Rate | None, int]:
+def _schedule(base: Replay, side: str) -> tuple[Rate | None, int]:
     """That side's schedule, if it has one, and the step at which the recipe reads it."""
     recipe, state = base.variant.recipe, base.variant.state
     if side == "server":
@@ -32,7 +33,7 @@ def _schedule(base: Attempt, side: str) -> tuple[Rate | None, int]:
     return None if isinstance(schedule, float) else schedule, step
 
 
-def _counts_batches(base: Attempt) -> bool:
+def _counts_batches(base: Replay) -> bool:
     return isinstance(getattr(base.variant.recipe.client_optimizer, "learning_rate", 0), PerBatch)
 
 
@@ -47,11 +48,13 @@ def _rate(schedule: Rate, step: int) -> float:
         return math.nan
 
 
-def _read_at(base: Attempt, side: str, step: int, kind: str, seen: str, fix: str) -> Guess | None:
+def _read_at(base: Replay, side: str, step: int, kind: str, seen: str, fix: str) -> Guess | None:
     schedule, due = _schedule(base, side)
     if not schedule or not math.isfinite(rate := _rate(schedule, step)):
         return None
-    expected = base.result.server_learning_rate if side == "server" else base.variant.broadcast.rate
+    expected = (
+        base.result.server_learning_rate if side == "server" else base.result.client_learning_rate
+    )
     variant = base.variant.with_server_rate if side == "server" else base.variant.with_client_rate
     seen = f"The {side} schedule {seen}: step {due} used {rate:.6g} instead of {expected:.6g}."
     if rate == expected and not (side == "client" and _counts_batches(base)):
@@ -59,7 +62,7 @@ def _read_at(base: Attempt, side: str, step: int, kind: str, seen: str, fix: str
     return Guess(variant(rate), Cause(kind, seen, fix))
 
 
-def _shifted(side: str, by: int, clamp: bool, base: Attempt, run: Run) -> Guess | None:
+def _shifted(side: str, by: int, clamp: bool, base: Replay, run: Run | None) -> Guess | None:
     schedule, step = _schedule(base, side)
     unit = "batch" if side == "client" and _counts_batches(base) else "round"
     seen = f"runs {'one ' + unit if abs(by) == 1 else f'{abs(by)} steps'}"
@@ -72,17 +75,17 @@ def _shifted(side: str, by: int, clamp: bool, base: Attempt, run: Run) -> Guess 
     if isinstance(schedule, LinearDecay) and by == (-1 if schedule.before_use else 1):
         fix += f" If the run is as meant, give LinearDecay before_use={not schedule.before_use}."
     if schedule and unit == "batch":
-        variant = replace(base.variant, client_rate=lambda _, batch: _rate(schedule, batch + by))
+        variant = base.variant.with_client_rates(lambda _, batch: _rate(schedule, batch + by))
         return Guess(variant, Cause("schedule-shifted", f"The client schedule {seen}.", fix))
     step = max(step + by, 0) if clamp else step + by
     return _read_at(base, side, step, "schedule-shifted", seen, fix)
 
 
-def _stuck(side: str, base: Attempt, run: Run) -> Guess | None:
+def _stuck(side: str, base: Replay, run: Run) -> Guess | None:
     return _read_at(base, side, 0, "schedule-restarts", "is back at its start", _RESTARTS_FIX)
 
 
-def _wrong_counter(runs_on: bool, base: Attempt, run: Run) -> Guess | None:
+def _wrong_counter(runs_on: bool, base: Replay, run: Run) -> Guess | None:
     schedule, step = _schedule(base, "client")
     if not schedule:
         return None
@@ -93,24 +96,33 @@ def _wrong_counter(runs_on: bool, base: Attempt, run: Run) -> Guess | None:
     done = {c: run.batches_before(index, c) if runs_on else 0 for c in base.variant.cohort}
     seen = "The client schedule counts batches, "
     seen += "on from round to round." if runs_on else "and restarts in every round."
-    variant = replace(base.variant, client_rate=lambda c, batch: _rate(schedule, done[c] + batch))
+    variant = base.variant.with_client_rates(
+        lambda c, batch: _rate(schedule, done.get(c, 0) + batch)
+    )
     return Guess(variant, Cause("schedule-restarts", seen, _RESTARTS_FIX))
 
 
-def client_rate_wrong(base: Attempt, run: Run) -> Guess | None:
+def client_rate_wrong(base: Replay, run: Run) -> Guess | None:
     if not (expected := base.result.client_learning_rate) or _counts_batches(base):
         return None
 
+    @functools.cache
     def residual(rate: float) -> Array:
+        if rate == expected:
+            return base.residual()
         variant = base.variant.with_client_rate(rate)
         return base.residual(variant.finish(variant.uploads()))
 
     # Another rate turns other ties, which mislead least squares but not the typical weight.
-    starts, moved = [0.9 * expected, expected], abs(base.update) > 1
-    for _ in range(2 * bool(moved.any())):
+    starts = [expected]
+    moved = abs(base.update) > 1
+    for _ in range(2 if moved.any() else 0):
         stretch = float(np.median(residual(starts[-1])[moved] / base.update[moved]))
-        starts += [starts[-1] + expected * stretch] * (0 < abs(stretch) < 0.5)
-    if not (rate := fit_number(residual, starts)):
+        if stretch and 0 < (nearer := starts[-1] + expected * stretch) < math.inf:
+            starts.append(nearer)
+    if len(starts) == 1:
+        starts.append(0.9 * expected)
+    if not (rate := fit_number(residual, starts)) or same_number(rate, expected):
         return None
     seen = f"The clients trained at rate {rate:.6g}, where the recipe says {expected:.6g}."
     fix = "Check the rate that reaches the clients' optimizer, and what the loss is divided by."
@@ -118,12 +130,13 @@ def client_rate_wrong(base: Attempt, run: Run) -> Guess | None:
     return _on_schedule(base, "client", rate) or guess
 
 
-def server_rate_wrong(base: Attempt, run: Run) -> Guess | None:
+def server_rate_wrong(base: Replay, run: Run) -> Guess | None:
     def residual(rate: float) -> Array:
         return base.residual(base.variant.with_server_rate(rate).finish(base.uploads))
 
     expected = base.result.server_learning_rate
-    if not expected or not (rate := fit_number(residual, [expected, 0.9 * expected])):
+    rate = expected and fit_number(residual, [expected, 0.9 * expected])
+    if not rate or same_number(rate, expected):
         return None
     seen = f"The server stepped at rate {rate:.6g}, where the recipe says {expected:.6g}."
     fix = "Check the server's learning rate, and the mean's divisor."
@@ -131,25 +144,28 @@ def server_rate_wrong(base: Attempt, run: Run) -> Guess | None:
     return _on_schedule(base, "server", rate) or guess
 
 
-def _on_schedule(base: Attempt, side: str, rate: float) -> Guess | None:
-    """A fitted rate that the schedule gave at an earlier step, as after a resumed run."""
+def _on_schedule(base: Replay, side: str, rate: float) -> Guess | None:
+    """A fitted rate that the schedule gives at another step: a near one, or as after a resume."""
     schedule, due = _schedule(base, side)
+    for by in _SHIFTS if schedule else ():
+        if schedule and same_number(_rate(schedule, due + by), rate):
+            return _shifted(side, by, False, base, None)
     for step in range(max(due - _LOOK_BACK, 0), due) if schedule else ():
-        if schedule and math.isclose(_rate(schedule, step), rate, rel_tol=1e-4):
+        if schedule and same_number(_rate(schedule, step), rate):
             seen = f"is back at step {step}"
             return _read_at(base, side, step, "schedule-restarts", seen, _RESTARTS_FIX)
     return None
 
 
-def _schedule_suspects(side: str) -> list[Suspect]:
+def _schedule_mistakes(side: str) -> list[Mistake]:
     shifts = [(1, True), (-1, True), (-1, False), (2, True), (-2, True)]
-    shifted: list[Suspect] = [partial(_shifted, side, *shift) for shift in shifts]
+    shifted: list[Mistake] = [partial(_shifted, side, *shift) for shift in shifts]
     return [*shifted[:3], partial(_stuck, side), *shifted[3:]]
 
 
-SERVER_SCHEDULE = _schedule_suspects("server")
-CLIENT_SCHEDULE: list[Suspect] = [
-    *_schedule_suspects("client"),
+SERVER_SCHEDULE = _schedule_mistakes("server")
+CLIENT_SCHEDULE: list[Mistake] = [
+    *_schedule_mistakes("client"),
     partial(_wrong_counter, False),
     partial(_wrong_counter, True),
 ]

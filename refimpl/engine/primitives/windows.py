@@ -94,9 +94,3 @@ def batch_first(x: Array) -> Array:
 
 def pixels_first(x: Array) -> Array:
     return x.transpose(1, 2, 0, 3)
-
-
-def sum_per_channel(x: Array, out: Array | None = None) -> Array:
-    """The sum over all axes but the last, as a product with ones: several times as fast."""
-    rows = (pixels_first(x) if x.ndim == 4 else x).reshape(-1, x.shape[-1])
-    return np.matmul(np.ones(len(rows), x.dtype), rows, out=out)

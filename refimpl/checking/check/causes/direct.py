@@ -1,23 +1,28 @@
-"""Mistakes that show in the recorded weights themselves."""
+"""Mistakes that show directly in what was recorded, and need no search."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from refimpl.checking.check import thresholds
 from refimpl.checking.check.causes.clients import PASS_THE_STATE_ON
 from refimpl.checking.check.run import Run
-from refimpl.checking.findings import Cause, listing
+from refimpl.checking.findings import Cause
 from refimpl.checking.judge import tolerances
-from refimpl.checking.judge.attempt import Attempt, attempt
-from refimpl.checking.judge.comparison import TensorGap, peak, tensor_gap
+from refimpl.checking.judge.gaps import TensorGap, peak, tensor_gap
+from refimpl.checking.judge.replay import Replay, run_replay
+from refimpl.checking.judge.verdict import Judgement
 from refimpl.engine.initial_weights import initial_weights
+from refimpl.text import listing
 from refimpl.weights import Weights
 
 _WARM_START = (
     "TFF ignores weights that are set inside model_fn. Put them into the state: "
     "state = process.set_model_weights(state, ModelWeights(trainable, non_trainable))."
 )
-_INVERSIONS = 20
+_INVERSIONS = 12
+MISRECORDED = "misrecorded"
 
 
 def non_finite(weights: Weights) -> Cause | None:
@@ -30,7 +35,10 @@ def non_finite(weights: Weights) -> Cause | None:
     return Cause("non-finite", f"There is NaN or Inf in {listing(names)}.", fix)
 
 
-def not_moving(run: Run, index: int) -> Cause | None:
+def not_moving(run: Run, replay: Replay) -> Cause | None:
+    if all(gap.ok for gap in replay.weight_gaps):
+        return None
+    index = run.index_of(replay.variant)
     after = run.weights[index + 1]
     for earlier in range(index, -1, -1):
         if all(map(_same, after, run.weights[earlier])):
@@ -46,12 +54,14 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(first.flat[0] == second.flat[0]) and np.array_equal(first, second)
 
 
-def statistics_left_behind(replay: Attempt) -> Cause | None:
-    recipe, before = replay.variant.recipe, replay.variant.state.weights
-    names = [parameter.name for parameter in recipe.model.with_role("statistic")]
-    if all(gap.ok for gap in replay.gaps if gap.name in names):
+def statistics_left_behind(replay: Replay) -> Cause | None:
+    before = replay.variant.state.weights
+    names = [parameter.name for parameter in replay.variant.recipe.model.with_role("statistic")]
+    if all(gap.ok for gap in replay.weight_gaps if gap.name in names):
         return None
-    if not all(np.array_equal(before[name], replay.target.observed[name]) for name in names):
+    if not all(
+        np.array_equal(before[name], replay.target.observed.weights[name]) for name in names
+    ):
         return None
     seen = f"BatchNorm's statistics never came back from the clients: {listing(names)}."
     fix = (
@@ -62,10 +72,29 @@ def statistics_left_behind(replay: Attempt) -> Cause | None:
     return Cause("statistics-left-behind", seen, fix)
 
 
+def figures_misrecorded(differences: Sequence[str]) -> Cause:
+    seen = f"The weights follow the recipe, but by the trace {'; '.join(differences)}."
+    fix = "Record the value that the round really used. If that is the recorded one, it is ignored."
+    return Cause(MISRECORDED, seen, fix)
+
+
+def deltas_misrecorded(judgement: Judgement) -> Cause:
+    clients = list(dict.fromkeys(quantity.owner for quantity in judgement.differing))
+    seen = (
+        f"The weights follow the recipe, but the delta that was recorded for client "
+        f"{listing(clients)} is not the one that its batches give."
+    )
+    fix = (
+        "Record start minus end, in cohort order, before any clipping or weighting, and from a "
+        "copy if the arrays are used again."
+    )
+    return Cause(MISRECORDED, seen, fix)
+
+
 def start_gaps(supplied: Weights, recorded: Weights) -> list[TensorGap]:
     """The tensors that differ by more than a cast to float32 could cause."""
     gaps = (
-        tensor_gap(name, w, recorded[name], tolerances.FLOAT32_STEP * peak(w) + 1e-300, 0.0)
+        tensor_gap(name, w, recorded[name], tolerances.FLOAT32_ULP * peak(w) + 1e-300, 0.0)
         for name, w in supplied.map(lambda array: array.astype(np.float64)).items()
     )
     return [gap for gap in gaps if not gap.ok]
@@ -79,20 +108,24 @@ def start_differs(gaps: list[TensorGap]) -> Cause:
     return Cause("start-weights-lost", seen, _WARM_START)
 
 
-def started_elsewhere(root: Attempt, next_round_matches: bool) -> Cause | None:
+def started_elsewhere(root: Replay, next_round_passes: bool) -> Cause | None:
     """For a first round that leaps from the trace's initial weights to unrelated ones.
 
     Some start leads to any weights, so finding one proves little. It must also have the values
     that the model's initializers fix, or else the next round must be right.
     """
-    model, before = root.variant.recipe.model, root.variant.state.weights
-    observed, fresh = root.target.observed, initial_weights(model, root.variant.recipe.seed)
+    model = root.variant.recipe.model
+    before = root.variant.state.weights
+    observed = root.target.observed.weights
+    fresh = initial_weights(model, root.variant.recipe.seed)
     leap = np.linalg.norm(root.residual())
-    if leap < 0.3 * np.linalg.norm(root.in_allowances(before, before.map(np.zeros_like))):
+    if leap < thresholds.LEAP * np.linalg.norm(
+        root.in_allowances(before, before.map(np.zeros_like))
+    ):
         return None
     fixed = [p.name for p in model.parameters if getattr(p.initializer, "seed", 0) is not None]
     for held in (fresh.names, fixed, []):
-        if not held and not next_round_matches:
+        if not held and not next_round_passes:
             continue
         start = Weights((name, (fresh if name in held else observed)[name]) for name in fresh.names)
         if _leads_there(root, start, held):
@@ -102,17 +135,24 @@ def started_elsewhere(root: Attempt, next_round_matches: bool) -> Cause | None:
     return None
 
 
-def _leads_there(root: Attempt, start: Weights, held: list[str]) -> bool:
+def _leads_there(root: Replay, start: Weights, held: list[str]) -> bool:
     """Runs the round backwards, by correcting the free tensors of `start` for each miss."""
-    variant, observed, whole = root.variant, root.target.observed, _squared(root, start.names)
+    variant = root.variant
+    observed = root.target.observed.weights
+    whole = _squared(root, start.names)
     for _ in range(1 if len(held) == len(start) else _INVERSIONS):
-        replay = attempt(replace(variant, state=replace(variant.state, weights=start)), root.target)
-        largest = max(gap.update for gap in replay.gaps)
-        if all(gap.ok or gap.gap < tolerances.INVERTED * largest for gap in replay.gaps):
+        replay = run_replay(
+            replace(variant, state=replace(variant.state, weights=start)), root.target
+        )
+        largest = max(gap.update for gap in replay.weight_gaps)
+        if all(gap.ok or gap.gap < thresholds.INVERTED * largest for gap in replay.weight_gaps):
             return True
         # Adam's step is all but a sign, which cannot be run backwards; then the leap must do.
         leap, left = (_squared(it, held or start.names) for it in (root, replay))
-        if left < tolerances.INVERTED**2 * leap and _squared(replay, start.names) < whole / 25:
+        if (
+            left < thresholds.INVERTED**2 * leap
+            and _squared(replay, start.names) < (2 * thresholds.INVERTED) ** 2 * whole
+        ):
             return True
         end = replay.result.state.weights
         start = Weights(
@@ -122,6 +162,6 @@ def _leads_there(root: Attempt, start: Weights, held: list[str]) -> bool:
     return False
 
 
-def _squared(replay: Attempt, names: list[str]) -> float:
-    ours, theirs = replay.result.state.weights, replay.target.observed
+def _squared(replay: Replay, names: list[str]) -> float:
+    ours, theirs = replay.result.state.weights, replay.target.observed.weights
     return sum(float(np.sum((ours[name] - theirs[name]) ** 2)) for name in names)

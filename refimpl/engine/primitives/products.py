@@ -10,6 +10,7 @@ import functools
 import numpy as np
 import threadpoolctl
 
+from refimpl.engine.primitives.windows import pixels_first
 from refimpl.weights import Array
 
 _SMALL = 10**6  # multiplications; this is OpenBLAS's own limit
@@ -21,6 +22,9 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     (rows, terms), columns = a.shape[-2:], b.shape[-1]
     if terms == 1:  # a batch of one; matmul is several times slower at this
         return np.multiply(a, b, out=out)
+    if out is None and a.ndim == b.ndim == 2 and np.isfortran(b):
+        # b is a transposed kernel. (bᵀ·aᵀ)ᵀ is the same, and up to twice as fast if b is large.
+        return product(b.T, a.T.copy()).T.copy()
     if rows * terms * columns > _SMALL and _has_small_kernels():
         if size := _piece(rows, _SMALL // (terms * columns), _FEWEST_ROWS):
             cut = (*a.shape[:-2], -1, size)
@@ -31,6 +35,12 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
             partial_sums = a.reshape(rows, -1, size).swapaxes(0, 1) @ b.reshape(-1, size, columns)
             return partial_sums.sum(axis=0, out=out)
     return np.matmul(a, b, out=out)
+
+
+def sum_per_channel(x: Array, out: Array | None = None) -> Array:
+    """The sum over all axes but the last, as a product with ones: several times as fast."""
+    rows = (pixels_first(x) if x.ndim == 4 else x).reshape(-1, x.shape[-1])
+    return np.matmul(np.ones(len(rows), x.dtype), rows, out=out)
 
 
 @functools.cache

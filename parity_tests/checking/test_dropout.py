@@ -1,0 +1,75 @@
+"""A run may draw Dropout masks of its own. That excuses their variation, and nothing else."""
+
+import dataclasses
+
+import pytest
+
+import refimpl as ri
+from parity_tests.small import digits_cohort
+
+COHORT = digits_cohort((20, 160, 60), batch_size=10)
+
+
+def recipe_with(rate=0.5, seed=None, **settings):
+    layers = [ri.Flatten(), ri.Dense(32, "relu"), ri.Dropout(rate, seed=seed)]
+    model = ri.Model([*layers, ri.Dense(10, "softmax")], (8, 8, 1))
+    return ri.FedAvg(model, **{"client_optimizer": ri.SGD(0.05), **settings})
+
+
+def check_run(meant, run, cohort=COHORT, rounds=2):
+    backend = ri.NumpyBackend(run)
+    trace = ri.Trace(state := backend.initialize(ri.initial_weights(meant.model)), meant)
+    for _ in range(rounds):
+        trace.add(cohort, state := backend.next(state, cohort).state)
+    return ri.check(trace)
+
+
+def other_masks(recipe):
+    return dataclasses.replace(recipe, seed=99)
+
+
+def test_the_references_own_masks_are_a_match():
+    assert check_run(recipe_with(), recipe_with()).verdict == "match"
+
+
+@pytest.mark.parametrize("server", [ri.SGD(1.0), ri.SGD(1.0, 0.9), ri.Adam(0.01)])
+@pytest.mark.parametrize(("meant", "drawn"), [(None, None), (3, 4), (3, None), (None, 3)])
+def test_other_masks_are_consistent_whatever_the_seeds(meant, drawn, server):
+    run = other_masks(recipe_with(seed=drawn, server_optimizer=server))
+    report = check_run(recipe_with(seed=meant, server_optimizer=server), run, rounds=3)
+    assert (report.verdict, report.ok, report.kinds) == ("consistent", True, [])
+    assert "Dropout's masks" in report.headline()
+
+
+@pytest.mark.parametrize(
+    ("bug", "kinds"),
+    [
+        ({"server_optimizer": ri.SGD(0.5)}, ["update-scaled"]),
+        ({"server_optimizer": ri.SGD(2.0)}, ["update-scaled"]),
+        ({"weighting": "uniform"}, ["unweighted-mean"]),
+        ({"rate": 0.0}, ["dropout-off"]),
+    ],
+)
+def test_masks_hide_no_gross_mistake(bug, kinds):
+    report = check_run(recipe_with(), other_masks(recipe_with(**bug)))
+    assert (report.verdict, report.kinds) == ("mismatch", kinds)
+
+
+def test_the_error_that_a_report_says_it_would_catch_is_caught():
+    error = check_run(recipe_with(), other_masks(recipe_with()), rounds=1).rounds[0].smallest_error
+    for factor in (1 - error, 1 + error):
+        run = other_masks(recipe_with(server_optimizer=ri.SGD(factor)))
+        assert check_run(recipe_with(), run, rounds=1).verdict == "mismatch"
+
+
+def test_under_the_references_own_masks_a_small_mistake_is_still_named():
+    report = check_run(recipe_with(seed=3), recipe_with(seed=3, client_optimizer=ri.SGD(0.0505)))
+    assert (report.verdict, report.kinds) == ("mismatch", ["update-scaled"])
+    assert "rate 0.0505" in report.causes[0].evidence
+
+
+def test_where_masks_decide_the_whole_update_there_is_no_conclusion():
+    recipe = recipe_with(rate=0.9)
+    report = check_run(recipe, other_masks(recipe), digits_cohort((1,)), rounds=1)
+    assert (report.verdict, report.ok) == ("inconclusive", False)
+    assert "Record more examples" in str(report)

@@ -1,0 +1,154 @@
+"""Tests an observed round against an ensemble of replays that vary as correct runs do.
+
+Each round is reduced to some statistics of its gap from one central replay. The observed round's
+must lie within so many standard deviations of the members'.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from refimpl.backend import State
+from refimpl.checking.judge import tolerances
+from refimpl.checking.judge.observation import Observation, tensors
+from refimpl.checking.judge.perturbation import Perturbation
+from refimpl.checking.judge.replay import Replay, observe, run_replay
+from refimpl.checking.judge.statistics import Statistic, Statistics
+from refimpl.checking.judge.variant import Variant
+from refimpl.engine.fedavg import Upload
+from refimpl.weights import Array, Weights
+
+# The server's state that a member's own earlier rounds would have left.
+History = Callable[[Perturbation], State]
+MOST_MEMBERS, FINAL_DEVIATIONS = tolerances.ENSEMBLE_STAGES[-1]
+
+
+class Ensemble:
+    """Members are added until the tests are clear. Only their statistics are kept."""
+
+    def __init__(self, replay: Replay, masks: bool, history: History | None = None) -> None:
+        self.replay = replay
+        self.masks = masks
+        self.history = history
+        self.centre, samples = self._mean_over_masks() if masks else (replay.with_uploads(), [])
+        self.statistics = list(Statistics(self.centre, samples))
+        self.observed = self._measure(replay.target.observed)
+        self.members: list[Array] = []
+        self.squares = dict.fromkeys(replay.result.state.weights.names, 0.0)
+
+        for size, self.deviations in tolerances.ENSEMBLE_STAGES:
+            while len(self.members) < size:
+                self._add_member()
+            failed = self._observed_excesses(self.deviations).max() > 1
+            ordinary = self._observed_excesses(tolerances.ORDINARY_DEVIATIONS).max() <= 1
+            if failed or (ordinary and self.relative_spread < tolerances.CLEARLY_CONCLUSIVE):
+                break
+
+    @cached_property
+    def failures(self) -> list[Statistic]:
+        """The tests that the observed round fails, the worst first."""
+        excesses = self._observed_excesses(self.deviations)
+        return [self.statistics[i] for i in np.argsort(-excesses) if excesses[i] > 1]
+
+    def accepts(self, weights: Mapping[str, Array]) -> bool:
+        """Whether a round that ended at these weights would pass the tests of weights."""
+        values = {**self.centre.expected.values, **tensors("weights", Weights(weights))}
+        excesses = self._excesses(self._measure(Observation(values)), self.deviations)
+        return not any(
+            e > 1 and s.of_weights for e, s in zip(excesses, self.statistics, strict=True)
+        )
+
+    @property
+    def relative_spread(self) -> float:
+        """The standard deviation of the sharpest test of the update's size, as a share of it."""
+        low, high = self._limits(FINAL_DEVIATIONS)
+        means = np.mean(self.members, axis=0)
+        spreads = [
+            max(high[i] - means[i], means[i] - low[i]) / length / FINAL_DEVIATIONS
+            for i, statistic in enumerate(self.statistics)
+            if statistic.update and (length := statistic.update + means[i]) > 0
+        ]
+        return float(min(spreads, default=np.inf))
+
+    @property
+    def smallest_error(self) -> float:
+        """The smallest error in the update's size that would be caught, even with bad luck.
+
+        An error e scales the update's own variation too, by 1 + e if the update is too large.
+        """
+        luck = tolerances.BAD_LUCK_DEVIATIONS * self.relative_spread
+        return (FINAL_DEVIATIONS * self.relative_spread + luck) / (1 - luck) if luck < 1 else np.inf
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether a halved update, with its halved variation, would be caught. It is the harder."""
+        deviations = FINAL_DEVIATIONS + tolerances.BAD_LUCK_DEVIATIONS / 2
+        return deviations * self.relative_spread <= 1 / 2
+
+    @property
+    def spread(self) -> dict[str, float]:
+        """How far a typical weight of each tensor lies from the centre, in a typical member."""
+        return {name: (total / len(self.members)) ** 0.5 for name, total in self.squares.items()}
+
+    def _variant(self, member: int) -> Variant:
+        perturbation = Perturbation(member, self.masks)
+        variant = self.replay.variant
+        if self.history:
+            variant = variant.with_server_state(self.history(perturbation))
+        return perturbation.apply(variant)
+
+    def _run(self, member: int) -> tuple[Observation, list[Upload]]:
+        variant = self._variant(member)
+        uploads = list(variant.uploads())
+        return observe(variant, variant.finish(uploads), uploads, self.replay.target), uploads
+
+    def _mean_over_masks(self) -> tuple[Replay, list[Observation]]:
+        """A centre with little noise, and without the recipe's masks, which the run may share."""
+        sample, totals = self._run(MOST_MEMBERS)
+        samples = [sample]
+        for member in range(1, tolerances.CENTRE_REPLAYS):
+            sample, uploads = self._run(MOST_MEMBERS + member)
+            samples.append(sample)
+            totals = [
+                replace(a, delta=a.delta + b.delta) for a, b in zip(totals, uploads, strict=True)
+            ]
+        means = [replace(total, delta=total.delta / len(samples)) for total in totals]
+        return run_replay(self.replay.variant, self.replay.target, means), samples
+
+    def _add_member(self) -> None:
+        member, _ = self._run(len(self.members))
+        self.members.append(self._measure(member))
+        for name, w in member.weights.items():
+            self.squares[name] += float(np.mean((w - self.centre.result.state.weights[name]) ** 2))
+
+    def _measure(self, observation: Observation) -> Array:
+        centre = self.centre.expected.values
+        gaps = {q: observation.values[q] - centre[q] for q in self.centre.allowances}
+        return np.array([statistic.measure(gaps) for statistic in self.statistics])
+
+    def _limits(self, deviations: float) -> tuple[Array, Array]:
+        members = np.array(self.members)
+        floors = [statistic.floor for statistic in self.statistics]
+        margin = np.hypot(deviations * members.std(axis=0, ddof=1), floors)
+        low = members.mean(axis=0) - margin
+        high = members.mean(axis=0) + margin
+        if not self.masks:  # members' errors are larger than real ones, so a run can lie nearer 0
+            low, high = np.minimum(low, -margin), np.maximum(high, margin)
+        is_size = np.array([statistic.is_size for statistic in self.statistics])
+        largest = np.maximum(high, tolerances.SIZE_MULTIPLE * members.max(axis=0))
+        return np.where(is_size, -largest, low), np.where(is_size, largest, high)
+
+    def _excesses(self, measured: Array, deviations: float) -> Array:
+        """Above 1 for a statistic outside its limits. One that is not finite is always outside."""
+        low, high = self._limits(deviations)
+        excesses = np.abs(2 * measured - low - high) / (high - low)
+        return np.nan_to_num(excesses, nan=np.inf, posinf=np.inf)
+
+    def _observed_excesses(self, deviations: float) -> Array:
+        """What is within plain rounding of the replay passes in any case."""
+        gaps = self.replay.gaps
+        weights_match = all(gap.ok for gap in self.replay.weight_gaps)
+        within = [gaps[s.quantity].ok if s.quantity else weights_match for s in self.statistics]
+        return np.where(within, 0.0, self._excesses(self.observed, deviations))

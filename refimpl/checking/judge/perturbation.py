@@ -1,0 +1,148 @@
+"""Replays that differ from the reference as another correct program's run would."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from refimpl import seeds
+from refimpl.backend import Batch, RoundResult
+from refimpl.checking.judge import tolerances
+from refimpl.checking.judge.allowances import partly_float32
+from refimpl.checking.judge.variant import Variant
+from refimpl.descriptions.layers import Dropout
+from refimpl.descriptions.shapes import Shape
+from refimpl.engine.fedavg import Round, Upload
+from refimpl.engine.layers import Output
+from refimpl.engine.objective import BatchKey, Layout, MetricSums, Objective
+from refimpl.engine.steps import Step
+from refimpl.weights import Array
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """One member of an ensemble. Each has other rounding errors, and with `masks` other Dropout.
+
+    Members 2k and 2k + 1 get opposite errors. So a ReLU whose input is within those errors of 0
+    goes the other way in one of the two, and likewise a pooling window's choice.
+    """
+
+    member: int
+    masks: bool
+
+    def apply(self, variant: Variant) -> Variant:
+        dtype = variant.recipe.model.dtype
+        noise = _Noise(self.member, dtype)
+        variant = variant.with_steps(lambda step: _with_rounding_errors(step, noise))
+        if self.masks:
+            variant = variant.with_steps(partial(self._with_other_masks, variant.state.round))
+        if dtype == "float64" and partly_float32(variant.recipe):
+            variant = variant.edited(self._with_float32_norms)
+
+        def perturb_weights(round: Round) -> Round:
+            factors = noise.factors(round.broadcast.weights, tolerances.WEIGHT_NOISE_ULPS)
+            return round.with_broadcast(objective=_Perturbed(round.broadcast.objective, factors))
+
+        return variant.edited(perturb_weights)
+
+    def _with_other_masks(self, round: int, step: Step) -> Step:
+        """With a seed, all clients draw the same masks, as in TFF. That varies the mean most."""
+        if not step.random:
+            return step
+        seed = seeds.derive(self.member, round, step.layer.name) % 2**30
+        return replace(step, settings=step.settings | {"seed": seed})
+
+    def _with_float32_norms(self, round: Round) -> Round:
+        def server_half(inner: Round, uploads: Iterable[Upload]) -> RoundResult:
+            rng = np.random.default_rng(self.member)
+            error = tolerances.NORM_NOISE_ULPS * tolerances.FLOAT32_ULP
+            scaled = (replace(u, delta=u.delta * rng.normal(1, error)) for u in uploads)
+            return round.server_half(inner, scaled)
+
+        return replace(round, server_half=server_half)
+
+
+def has_dropout(variant: Variant) -> bool:
+    return any(isinstance(layer, Dropout) and layer.rate for layer in variant.recipe.model.layers)
+
+
+def without_dropout(variant: Variant) -> Variant:
+    def keep_all(step: Step) -> Step:
+        return replace(step, settings=step.settings | {"rate": 0.0}) if step.random else step
+
+    return variant.with_steps(keep_all)
+
+
+class _Noise:
+    """Factors close to 1. They are drawn once for each shape, which saves most of their cost."""
+
+    def __init__(self, member: int, dtype: str) -> None:
+        self.seed, odd = divmod(member, 2)
+        self.ulp = float(np.finfo(dtype).eps) * (-1 if odd else 1)
+        self.dtype = dtype
+        self.drawn: dict[tuple[object, ...], Array] = {}
+
+    def errors(self, step: Step, shape: Shape) -> Array:
+        """Of about one ulp."""
+        key = step.weights, shape
+        if key not in self.drawn:
+            rng = np.random.default_rng(seeds.derive(self.seed, *key))
+            self.drawn[key] = (self.ulp * rng.standard_normal(shape)).astype(self.dtype)
+        return self.drawn[key]
+
+    def factors(self, like: Array, ulps: float) -> Array:
+        key = like.shape, like.strides, ulps
+        if key not in self.drawn:
+            rng = np.random.default_rng([self.seed, *like.shape])
+            normal = rng.standard_normal(like.shape, np.float32).astype(like.dtype, copy=False)
+            self.drawn[key] = np.add(1, ulps * self.ulp * normal, out=np.empty_like(like))
+        return self.drawn[key]
+
+
+@dataclass(frozen=True)
+class _Perturbed:
+    """Takes each gradient at slightly other weights, which moves all equal pixels together."""
+
+    objective: Objective
+    factors: Array
+
+    @property
+    def layout(self) -> Layout:
+        return self.objective.layout
+
+    @property
+    def has_accuracy(self) -> bool:
+        return self.objective.has_accuracy
+
+    def gradient(self, w: Array, batch: Batch, key: BatchKey) -> tuple[Array, MetricSums]:
+        return self.objective.gradient(w * self.factors, batch, key)
+
+
+def _with_rounding_errors(step: Step, noise: _Noise) -> Step:
+    """The errors that other weights cannot stand in for: those of long sums over a channel."""
+    if not step.weights:
+        return step
+
+    def function(x: Array, *weights: Array, **settings: object) -> Output:
+        y, backward, gradient = step.function(x, *weights, **settings)
+        if "decay" in settings:  # BatchNorm: y is standardized, so its mean and scale are both off
+            ulps = tolerances.BATCH_NORM_NOISE_ULPS * math.sqrt(y.size / y.shape[-1])
+            scale, shift = ulps * noise.errors(step, (2, y.shape[-1]))
+            y = y * (1 + scale) + shift
+        else:
+            y = y * noise.factors(y, tolerances.OUTPUT_NOISE_ULPS)
+
+        def noisy_backward(dy: Array) -> Array:
+            return backward(dy * noise.factors(dy, tolerances.OUTPUT_NOISE_ULPS))
+
+        def noisy_gradient(dy: Array, *out: Array) -> None:
+            """A gradient that is zero on paper is all error, in proportion to its terms."""
+            assert gradient
+            errors = tolerances.GRADIENT_NOISE_ULPS * noise.errors(step, dy.shape[-1:])
+            gradient(dy + np.abs(dy) * errors, *out)
+
+        return y, noisy_backward, gradient and noisy_gradient
+
+    return replace(step, function=function)

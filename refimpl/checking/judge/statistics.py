@@ -1,0 +1,218 @@
+"""The statistics to which an ensemble reduces a round's gap from its central replay.
+
+Some ask how large the gap is in each tensor. The others ask how far it reaches along the
+directions that bugs take: the update, the weights, and each client's delta.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from refimpl.backend import RoundResult
+from refimpl.checking.judge import tolerances
+from refimpl.checking.judge.gaps import peak
+from refimpl.checking.judge.observation import Observation, Quantity
+from refimpl.checking.judge.perturbation import without_dropout
+from refimpl.checking.judge.replay import Replay
+from refimpl.engine.fedavg import Upload, WeightedMean
+from refimpl.weights import Array
+
+Values = Mapping[Quantity, Array]
+NO_DROPOUT = "as if Dropout were off"
+
+
+@dataclass(frozen=True)
+class Statistic:
+    name: str  # completes "the round differs ..."
+    measure: Callable[[Values], float]  # of a gap
+    floor: float  # what it may be off by, however little the members vary
+    quantity: Quantity | None = None  # None if it spans all the trainable weights
+    is_size: bool = False  # a size can only be too large; a direction, too small as well
+    update: float = 0.0  # its value for the update itself, if it measures the update's length
+
+    @property
+    def of_weights(self) -> bool:
+        return self.quantity is None or self.quantity.kind == "weights"
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Those that suit one round. Under Dropout, `samples` are replays with other masks."""
+
+    centre: Replay
+    samples: Sequence[Observation] = ()
+
+    def __iter__(self) -> Iterator[Statistic]:
+        for quantity in self.centre.allowances:
+            yield from self._of_tensor(quantity)
+        yield from self._of_all_weights()
+
+    def _of_tensor(self, quantity: Quantity) -> Iterator[Statistic]:
+        allowance = self._allowance(quantity)
+        update = self._update([quantity])
+        jump = self._jump(update[quantity])
+        for size in (peak, _norm):
+            measure = partial(_size, size, quantity)
+            floor = size(allowance) + jump
+            yield Statistic(f"in {quantity}", measure, floor, quantity, is_size=True)
+        if quantity.kind == "metric":
+            return
+        yield from self._along_update(f"in the size of the update to {quantity}", update)
+        if quantity in self._trainable:
+            weights = {quantity: np.asarray(self.centre.start_of(quantity))}
+            yield from self._along(f"along the weights of {quantity}", weights)
+
+    def _of_all_weights(self) -> Iterator[Statistic]:
+        variant = self.centre.variant
+        yield from self._along_update("in the size of the update", self._update(self._trainable))
+        counted = [upload for upload in self.centre.uploads if not upload.dropped]
+        weighted = _mean(counted, variant.weight_of)
+        if len(counted) > 1 and weighted is not None:
+            for upload in counted:
+                contrast = self._split(upload.delta - weighted)
+                yield from self._along(f"in client {upload.client}'s share", contrast)
+            alike = replace(variant, shares=dict.fromkeys(variant.cohort, 1.0))
+            contrast = self._offset(alike.finish(self.centre.uploads))
+            yield from self._along("in how clients are weighted", contrast)
+            if self.samples:
+                yield from self._along_each("in how clients are weighted", contrast)
+        if self.samples and variant.layout.trainable >= tolerances.MANY_WEIGHTS:
+            yield self._nearness_to_no_dropout()
+
+    def _along_update(self, name: str, update: Values) -> Iterator[Statistic]:
+        learned = all(quantity in self._trainable for quantity in update)
+        directions = [update]
+        if self.samples and learned and len(update) == 1:
+            directions.append(self._steadiest(update))
+        for direction in directions:
+            for statistic in self._along(name, direction):
+                yield replace(statistic, update=statistic.measure(update)) if learned else statistic
+        if not self.samples and learned:
+            yield from self._alignment(name, update)
+
+    def _along_each(self, name: str, direction: Values) -> Iterator[Statistic]:
+        for quantity, part in direction.items():
+            yield from self._along(name, self._steadiest({quantity: part}))
+
+    def _along(self, name: str, direction: Values) -> Iterator[Statistic]:
+        """A gap's component along `direction`, unless that is zero."""
+        if not 0 < (length := _length(direction)) < np.inf:
+            return
+        unit = {quantity: part / length for quantity, part in direction.items()}
+        update = self._update(list(unit))
+        # Errors in single weights are independent, but one in a setting scales the whole update.
+        independent = _length({q: self._allowance(q) * part for q, part in unit.items()})
+        variant = self.centre.variant
+        common = max(tolerances.COMMON_ERROR[variant.recipe.model.dtype], variant.slack)
+        jump = max(self._jump(update[q] * part) for q, part in unit.items())
+        floor = independent + common * abs(_dot(unit, update)) + jump
+        yield Statistic(name, partial(_dot, unit), floor, _only(unit))
+
+    def _alignment(self, name: str, update: Values) -> Iterator[Statistic]:
+        """A gap that is a copy of the update is no chance, however far chance can move a round."""
+        length = _length(update)
+        if sum(part.size for part in update.values()) < tolerances.MANY_WEIGHTS or not length:
+            return
+        allowed = _length({quantity: self._allowance(quantity) for quantity in update})
+
+        def measure(gaps: Values) -> float:
+            along = _dot(update, gaps) / length
+            across = np.sqrt(max(_length({q: gaps[q] for q in update}) ** 2 - along**2, 0))
+            return float(abs(along) / (across + allowed))
+
+        yield Statistic(name, measure, tolerances.ALIGNMENT, _only(update), is_size=True)
+
+    def _nearness_to_no_dropout(self) -> Statistic:
+        """A run that left Dropout off varies too little, which no other statistic would mind."""
+        variant = without_dropout(self.centre.variant)
+        offset = self._offset(variant.finish(variant.uploads()))
+        allowed = _length({quantity: self._allowance(quantity) for quantity in offset})
+
+        def measure(gaps: Values) -> float:
+            return 1 / (_length({q: gaps[q] - offset[q] for q in offset}) + allowed)
+
+        return Statistic(NO_DROPOUT, measure, 0.0, is_size=True)
+
+    def _steadiest(self, direction: Values) -> Values:
+        """The direction in which masks hide least of `direction`: covariance⁻¹ · direction.
+
+        The covariance is each weight's own variance, and the few ways in which the samples vary
+        together. That narrows a test two to four times where masks matter most.
+        """
+        ((quantity, wanted),) = direction.items()
+        samples = np.array([sample.values[quantity].ravel() for sample in self.samples], float)
+        deviations = samples - samples.mean(axis=0)
+        variances = deviations.var(axis=0)
+        if not variances.any() or not np.isfinite(variances).all():
+            return direction
+        typical = np.median(variances[variances > 0])
+        scale = (variances + tolerances.VARIANCE_SHRINKAGE * typical) ** -0.5
+        deviations *= scale
+        products = deviations @ deviations.T
+        ridge = tolerances.VARIANCE_SHRINKAGE * np.trace(products) / len(products)
+        whitened = wanted.ravel() * scale
+        shared = np.linalg.solve(products + ridge * np.eye(len(products)), deviations @ whitened)
+        steadiest = (whitened - shared @ deviations) * scale
+        return {quantity: (steadiest / peak(steadiest)).reshape(wanted.shape).astype(wanted.dtype)}
+
+    def _jump(self, effects: Array) -> float:
+        """An adaptive step is nearly a sign. A mask can reverse one that no member has reversed."""
+        recipe = self.centre.variant.recipe
+        optimizers = recipe.client_optimizer, recipe.server_optimizer
+        adaptive = any(optimizer and optimizer.adaptive for optimizer in optimizers)
+        return 2 * peak(effects) if self.samples and adaptive else 0.0
+
+    def _allowance(self, quantity: Quantity) -> Array:
+        centre = self.centre
+        allowance = centre.allowances[quantity]
+        if quantity.name == "accuracy" and centre.variant.recipe.model.dtype == "float32":
+            # It moves by whole examples, and the one that turned need not turn in any member.
+            cohort = centre.variant.cohort
+            clients = cohort.values() if quantity.owner is None else [cohort[quantity.owner]]
+            allowance += 1 / max(1, sum(len(y) for batches in clients for _, y in batches))
+        return np.broadcast_to(allowance, centre.expected.values[quantity].shape)
+
+    def _update(self, quantities: Sequence[Quantity]) -> Values:
+        return {q: self.centre.expected.values[q] - self.centre.start_of(q) for q in quantities}
+
+    def _offset(self, other: RoundResult) -> Values:
+        weights = other.state.weights
+        return {q: weights[q.name] - self.centre.expected.values[q] for q in self._trainable}
+
+    def _split(self, vector: Array) -> Values:
+        arrays = self.centre.variant.layout.views(vector)
+        return {quantity: arrays[quantity.name] for quantity in self._trainable}
+
+    @property
+    def _trainable(self) -> list[Quantity]:
+        parameters = self.centre.variant.recipe.model.with_role("trainable")
+        return [Quantity("weights", parameter.name) for parameter in parameters]
+
+
+def _norm(array: Array) -> float:
+    return float(np.linalg.norm(array))
+
+
+def _size(size: Callable[[Array], float], quantity: Quantity, gaps: Values) -> float:
+    return size(gaps[quantity])
+
+
+def _dot(direction: Values, gaps: Values) -> float:
+    return sum(float(np.vdot(part, gaps[quantity])) for quantity, part in direction.items())
+
+
+def _length(values: Values) -> float:
+    return float(np.sqrt(sum(np.square(part, dtype=float).sum() for part in values.values())))
+
+
+def _only(values: Values) -> Quantity | None:
+    return next(iter(values)) if len(values) == 1 else None
+
+
+def _mean(uploads: Sequence[Upload], weight_of: Callable[[Upload], float]) -> Array | None:
+    mean = WeightedMean()
+    for upload in uploads:
+        mean.add(upload.delta, weight_of(upload))
+    return mean.result()

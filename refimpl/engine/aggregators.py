@@ -1,0 +1,91 @@
+"""Aggregators beyond the mean. Each takes a state and the deltas, as fedavg.py's contract says."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl.descriptions import aggregators
+from refimpl.descriptions.aggregators import AdaptiveNorm, Clipping, Mean, Rule, Zeroing
+from refimpl.descriptions.fields import implementation
+from refimpl.engine import fedavg
+from refimpl.engine.fedavg import Aggregate, Aggregator, Estimates, WeightedDeltas
+from refimpl.engine.objective import Layout
+from refimpl.weight_checks import check_arrays
+from refimpl.weights import Array
+
+
+def make_aggregator(description: aggregators.Aggregator, layout: Layout) -> Aggregator:
+    if callable(description):
+        return partial(_apply_rule, description, layout)
+    return implementation(AGGREGATORS, description, "NumpyBackend")(description, layout)
+
+
+def _clipping(settings: Clipping, layout: Layout) -> Aggregator:
+    """A delta whose norm exceeds the bound shrinks to it."""
+    inner = make_aggregator(settings.inner, layout)
+    return partial(_bound_norms, settings, lambda delta, factor: delta * factor, inner)
+
+
+def _zeroing(settings: Zeroing, layout: Layout) -> Aggregator:
+    """A delta whose norm exceeds the bound becomes zero."""
+    inner = make_aggregator(settings.inner, layout)
+    return partial(_bound_norms, settings, lambda delta, factor: np.zeros_like(delta), inner)
+
+
+def _bound_norms(
+    settings: Clipping | Zeroing,
+    too_long: Callable[[Array, float], Array],
+    inner: Aggregator,
+    estimates: Estimates,
+    deltas: WeightedDeltas,
+) -> Aggregate:
+    """Hands the deltas on to `inner`. One over the bound becomes `too_long(delta, bound/norm)`."""
+    limit = settings.norm
+    if isinstance(limit, AdaptiveNorm):
+        bound = estimates[settings.name] * limit.multiplier + limit.increment
+    else:
+        bound = limit
+    norms: list[float] = []
+
+    def bounded() -> Iterator[tuple[Array, float]]:
+        for delta, weight in deltas:
+            norms.append(norm := float(np.linalg.norm(delta, settings.norm_order)))
+            yield too_long(delta, bound / norm) if norm > bound else delta, weight
+
+    delta, estimates, inner_measurements = inner(estimates, bounded())
+    if isinstance(limit, AdaptiveNorm):
+        estimates = {**estimates, settings.name: _track(limit, estimates[settings.name], norms)}
+    measured = bound, sum(norm > bound for norm in norms)
+    measurements = dict(zip(settings.measurements, measured, strict=True))
+    return Aggregate(delta, estimates, {**measurements, **inner_measurements})
+
+
+def _track(settings: AdaptiveNorm, estimate: float, norms: list[float]) -> float:
+    """E ← E·exp(−η·(share of norms ≤ E − target)) (Andrew et al. 2021). Without norms, E stays."""
+    if not norms:
+        return estimate
+    below = sum(norm <= estimate for norm in norms) / len(norms)
+    return estimate * math.exp(-settings.learning_rate * (below - settings.target_quantile))
+
+
+def _apply_rule(
+    rule: Rule, layout: Layout, estimates: Estimates, deltas: WeightedDeltas
+) -> Aggregate:
+    """A user's function, which sees at once all the deltas that have any weight."""
+    counted = [(layout.unpack(delta), weight) for delta, weight in deltas if weight]
+    if not counted:
+        return Aggregate(None, estimates, {})
+    combined = rule([delta for delta, _ in counted], [weight for _, weight in counted])
+    moving = [p for p in layout.parameters if p.name in counted[0][0]]
+    checked = check_arrays("the aggregator's result", combined, moving, layout.dtype)
+    return Aggregate(layout.pack(checked), estimates, {})
+
+
+AGGREGATORS: dict[type, Callable[[Any, Layout], Aggregator]] = {
+    Mean: lambda settings, layout: fedavg.mean,
+    Clipping: _clipping,
+    Zeroing: _zeroing,
+}

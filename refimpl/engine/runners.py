@@ -1,0 +1,88 @@
+"""Runs a round's clients, in turn or side by side. Results always come in cohort order."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
+
+from refimpl.backend import Batch
+from refimpl.engine.threads import engine_settings, hold_blas_limit, usable_cores
+
+Shared = TypeVar("Shared")
+Result = TypeVar("Result")
+Clients = Iterable[tuple[Hashable, Iterable[Batch]]]
+Work = Callable[[Shared, Hashable, Iterable[Batch]], Result]
+
+
+class Runner(Protocol):
+    def __call__(
+        self, work: Work[Shared, Result], shared: Shared, clients: Clients, /
+    ) -> Iterator[Result]:
+        """`work(shared, client, batches)` for each client, as its result is asked for."""
+
+
+class DaskClient(Protocol):
+    """What is used of `distributed.Client`."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any: ...
+
+    def nthreads(self) -> dict[str, int]: ...
+
+
+def serially(work: Work[Shared, Result], shared: Shared, clients: Clients) -> Iterator[Result]:
+    for client, batches in clients:
+        yield _run(work, shared, client, batches)
+
+
+def on_threads(threads: int) -> Runner:
+    def run(work: Work[Shared, Result], shared: Shared, clients: Clients) -> Iterator[Result]:
+        with ThreadPoolExecutor(threads) as pool:
+            submit: Callable[..., Any] = pool.submit
+            futures = (submit(_run, work, shared, id, batches) for id, batches in clients)
+            yield from _in_order(futures, ahead=4 * threads)
+
+    return serially if threads == 1 else run
+
+
+def on_executor(executor: Executor | DaskClient) -> Runner:
+    def run(work: Work[Shared, Result], shared: Shared, clients: Clients) -> Iterator[Result]:
+        submit: Callable[..., Any] = executor.submit
+        workers = usable_cores()
+        if not isinstance(executor, Executor):
+            # Dask ships a task's result once to each worker that needs it, and, unlike scattered
+            # data, makes it again if its worker dies.
+            submit = functools.partial(submit, pure=False)
+            shared = submit(_identity, shared)
+            workers = max(workers, sum(executor.nthreads().values()))
+        futures = (submit(_run, work, shared, client, list(batches)) for client, batches in clients)
+        yield from _in_order(futures, ahead=4 * workers)
+
+    return run
+
+
+def _identity(value: Shared) -> Shared:
+    return value
+
+
+def _run(
+    work: Work[Shared, Result], shared: Shared, id: Hashable, batches: Iterable[Batch]
+) -> Result:
+    with engine_settings():
+        return work(shared, id, batches)
+
+
+def _in_order(futures: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """At most `ahead` clients are started and not yet used, however large the cohort."""
+    waiting: collections.deque[Any] = collections.deque()
+    try:
+        with hold_blas_limit():
+            for future in futures:
+                waiting.append(future)
+                if len(waiting) >= ahead:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+    finally:
+        for future in waiting:
+            future.cancel()
