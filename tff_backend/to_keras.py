@@ -17,14 +17,12 @@ from refimpl.weight_reading.matching import Wanted, match_arrays
 from refimpl.weights import Array, WeightsLike
 from tff_backend.keras_modes import back_to_eager
 
-_NOT_AN_ARGUMENT = object()
-
 
 def keras_twin(module: Any, description: Any, **changes: Any) -> Any:
     """The Keras object of the same class name and arguments."""
     arguments = {f.name: getattr(description, f.name) for f in dataclasses.fields(description)}
-    given = {k: v for k, v in (arguments | changes).items() if v is not _NOT_AN_ARGUMENT}
-    return getattr(module, type(description).__name__)(**given)
+    arguments.pop("training", None)  # Keras takes it in a layer's call
+    return getattr(module, type(description).__name__)(**arguments | changes)
 
 
 def keras_layer(model: Model, layer: Layer, seed: int) -> Any:
@@ -42,16 +40,21 @@ def keras_layer(model: Model, layer: Layer, seed: int) -> Any:
     if isinstance(layer, BatchNormalization):
         # The fused kernel, which Keras 2 picks only for float32 images, tracks another variance.
         changes["fused"] = False
-        changes["training"] = _NOT_AN_ARGUMENT
     return keras_twin(tf.keras.layers, layer, **changes)
 
 
 def to_keras(model: Model, weights: WeightsLike | None = None, *, seed: int = 0) -> Any:
     """A new Keras model that holds `weights`, or the initial weights for `seed`."""
     inputs = tf.keras.Input(model.input_shape, dtype=model.input_dtype.name)
-    keras_model = tf.keras.Sequential(
-        [inputs, *(keras_layer(model, x, seed) for x in model.layers)]
-    )
+    layers = [keras_layer(model, layer, seed) for layer in model.layers]
+    fixed = [isinstance(each, BatchNormalization) and not each.training for each in model.layers]
+    if any(fixed):  # a Sequential cannot pass training=False to one layer
+        x = inputs
+        for layer, is_fixed in zip(layers, fixed, strict=True):
+            x = layer(x, training=False) if is_fixed else layer(x)
+        keras_model = tf.keras.Model(inputs, x)
+    else:
+        keras_model = tf.keras.Sequential([inputs, *layers])
     if weights is not None:
         set_keras_weights(keras_model, check_weights(model, weights).to_list())
     return keras_model

@@ -34,7 +34,7 @@ SQUARE = ri.Model([ri.Dense(3, "tanh") for _ in range(12)], (3,))
 # Models of keras_side.py that are frozen, thawed, or called with training=False.
 FINE_TUNED = [
     *("thawed_in_functional", "thawed_in_sequential", "frozen_functional", "frozen_sequential"),
-    *("plain_dropout", "idle_dropout", "idle_base", "dropout_after_idle_base"),
+    *("plain_dropout", "idle_dropout", "idle_base", "dropout_after_idle_base", "fixed_statistics"),
 ]
 
 

@@ -109,11 +109,6 @@ def test_a_model_set_up_for_fine_tuning_trains_as_in_keras(folder, name, suffix)
     assert_trains_like(facts, *ri.load_model(folder / (name + suffix)))
 
 
-def test_a_batchnorm_that_trains_on_fixed_statistics_is_refused(folder):
-    with pytest.raises(ri.InputError, match=r"BatchNormalization.*training=False"):
-        ri.load_model(folder / "fixed_statistics.keras")
-
-
 def test_training_false_is_read_as_the_version_that_wrote_it_means_it(folder, tmp_path):
     def dropout_rate(config):
         (tmp_path / "net.json").write_text(json.dumps(config))

@@ -70,6 +70,7 @@ def test_a_live_model_set_up_for_fine_tuning_trains_the_same(tb, name):
     live = keras_side.randomized(keras_side.FINE_TUNED[name]())
     model, weights = tb.from_keras(live)
     assert_trains_like(keras_side.training_facts(live), model, weights)
+    assert_trains_like(keras_side.training_facts(tb.to_keras(model, weights)), model, weights)
 
 
 @pytest.mark.parametrize("change", [lambda y: 1.01 * y, lambda y: y[:, :1]])

@@ -264,6 +264,14 @@ def test_architecture_json_loads_as_people_save_it(tmp_path, encode):
     assert ri.load_model(tmp_path / "net.json") == (EVERY_IMAGE_LAYER, None)
 
 
+def test_fixed_statistics_are_saved_only_where_they_come_back(tmp_path):
+    model = ri.Model([ri.BatchNormalization(training=False)], (3,))
+    ri.save_model(tmp_path / "net.safetensors", model, weights_of(model))
+    assert ri.load_model(tmp_path / "net.safetensors")[0] == model
+    with pytest.raises(ri.InputError, match="got training=False"):
+        ri.save_model(tmp_path / "net.keras", model, weights_of(model))
+
+
 def test_content_decides_the_format_and_not_the_suffix(tmp_path):
     """Before TensorFlow 2.13, model.save("net.keras") wrote HDF5."""
     ri.save_model(tmp_path / "net.h5", SQUARE, weights_of(SQUARE))

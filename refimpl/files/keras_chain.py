@@ -110,15 +110,9 @@ def _as_it_trains(entry: Entry, context: _Context, version: Version | None) -> E
     if kind == "Dropout" and entry["config"].get("rate") and _is_idle(entry, context, version):
         entry = _with(entry, rate=0.0)
     if kind == "BatchNormalization" and entry["config"].get("trainable", True):
-        idle = _is_idle(entry, context, version)
-        if idle and not context.frozen:
-            hint = (
-                "Keras trains its gamma and beta on fixed statistics, which is not supported. "
-                "Set its trainable to False, or leave training=False out."
-            )
-            found = "training=False in its call or an earlier one"
-            raise InputError(_place(entry), "a layer that is frozen or training", found, hint)
-        if context.frozen and not idle:
+        if _is_idle(entry, context, version):
+            entry = _with(entry, training=False)
+        elif context.frozen:
             hint = "Keras updates its statistics but not its weights. Freeze it, or thaw the model."
             expected = "a frozen layer in a frozen model"
             raise InputError(_place(entry), expected, "a thawed one", hint)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from refimpl.descriptions.layers import BatchNormalization
 from refimpl.descriptions.model import Model
 from refimpl.errors import InputError
 from refimpl.extras import require
@@ -38,11 +39,18 @@ def _entry(description: dict[str, Any]) -> Entry:
     return {"class_name": description["class"], "config": config}
 
 
-def check_layer_names(model: Model) -> None:
+def check_layers(model: Model) -> None:
+    """Refuses what the file could not hold."""
     for layer in model.layers:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", str(layer.name)):
             expected = "a name of letters, digits, '_', '.' and '-'"
             raise InputError("a layer", expected, repr(layer.name), "Keras takes no other.")
+        if isinstance(layer, BatchNormalization) and layer.trainable and not layer.training:
+            hint = (
+                "Versions of Keras disagree on what that means in a file. Save a .safetensors "
+                "file, or the same model with training=True, which predicts the same."
+            )
+            raise InputError(f"layer {layer.name}", "training=True", "training=False", hint)
 
 
 def _by_layer(model: Model, weights: Weights) -> dict[str, dict[str, Array]]:

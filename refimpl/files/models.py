@@ -112,7 +112,7 @@ def check_savable(path: FilePath, model: Model, *, with_weights: bool = True) ->
         require(library, "files")
     if suffix not in (".npz", ".safetensors"):
         with naming(path):
-            keras_writing.check_layer_names(model)
+            keras_writing.check_layers(model)
     return suffix
 
 
