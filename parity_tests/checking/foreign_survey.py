@@ -51,7 +51,10 @@ def main(job, first, count):
         plan = plan_for(job, seed)
         report, cost = checked(foreign.run(plan, Path(os.environ["REFIMPL_DATA"])))
         error = max(each.smallest_error or 0 for each in report.rounds)
-        print(plan.name, report.verdict, report.kinds, f"{error:.2g} {cost:.1f}x", flush=True)
+        rounds = "/".join(each.verdict for each in report.rounds)
+        print(
+            plan.name, report.verdict, rounds, report.kinds, f"{error:.2g} {cost:.1f}x", flush=True
+        )
         counts[plan.bug or plan.framework][report.verdict] += 1
         costs[report.verdict].append(cost)
     for group, verdicts in counts.items():

@@ -73,3 +73,14 @@ def test_where_masks_decide_the_whole_update_there_is_no_conclusion():
     report = check_run(recipe, other_masks(recipe), digits_cohort((1,)), rounds=1)
     assert (report.verdict, report.ok) == ("inconclusive", False)
     assert "Record more examples" in str(report)
+
+
+def test_one_round_without_a_conclusion_is_named_and_does_not_fail_the_run():
+    recipe = recipe_with(rate=0.7)
+    backend = ri.NumpyBackend(other_masks(recipe))
+    trace = ri.Trace(state := backend.initialize(), recipe)
+    for cohort in (COHORT, digits_cohort((1,)), COHORT):
+        trace.add(cohort, state := backend.next(state, cohort).state)
+    report = ri.check(trace)
+    assert [each.verdict for each in report.rounds] == ["consistent", "inconclusive", "consistent"]
+    assert report.ok and "round 1 varies too much" in report.headline()

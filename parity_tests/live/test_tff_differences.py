@@ -149,19 +149,22 @@ def test_a_batch_of_no_rows_can_crash_max_pooling(stock):
     """Only where TensorFlow uses oneDNN, which it does on processors with AVX-512 VNNI or later."""
     from tensorflow.python.util import _pywrap_util_port
 
-    from tff_backend.runtime import WorkerError
+    from tff_backend.runtime import WorkerError, _runtime
 
     model = stock.model_fn(lambda: [stock.layers.Dense(2), stock.layers.MaxPooling2D()], (4, 4, 2))
     loop = stock.tff.learning.LoopImplementation.DATASET_ITERATOR
-    try:
-        stock.run(
-            stock.fed_avg(model, loop_implementation=loop),
-            [[(np.ones((n, 4, 4, 2)), np.ones((n, 1))) for n in (2, 0)]],
-        )
-        crashed = False
-    except WorkerError:
-        crashed = True
-    assert crashed == _pywrap_util_port.IsMklEnabled()
+    process = stock.fed_avg(model, loop_implementation=loop)
+
+    def crashes():
+        _runtime.close()  # whether it does depends on what lies in a worker's memory
+        try:
+            stock.run(process, [[(np.ones((n, 4, 4, 2)), np.ones((n, 1))) for n in (2, 0)]])
+        except WorkerError:
+            return True
+        return False
+
+    uses_onednn = _pywrap_util_port.IsMklEnabled()
+    assert any(crashes() for _ in range(30 if uses_onednn else 1)) == uses_onednn
 
 
 def test_python_floats_are_rounded_to_float32_in_a_float64_model(stock):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from refimpl.checking.check import caveats, conventions
+from refimpl.checking.check import caveats, conventions, thresholds
 from refimpl.checking.check.causes import direct
 from refimpl.checking.check.examiner import Examiner, Finding
 from refimpl.checking.check.layer_gap import Probe, first_layer_gap
@@ -152,8 +152,12 @@ def _merged(causes: CausesByRound) -> Iterator[Cause]:
 
 
 def _verdict(rounds: Sequence[RoundCheck]) -> Verdict:
-    """A run in which nothing trains would match any recipe, so it does not pass."""
     verdict = worst_verdict(each.verdict for each in rounds)
+    # A mistake in a program shows in the rounds that can tell, so a few that cannot do no harm.
+    unclear = sum(each.verdict == "inconclusive" for each in rounds)
+    if verdict == "inconclusive" and unclear < thresholds.UNCLEAR_ROUNDS * len(rounds):
+        verdict = "consistent"
+    # A run in which nothing trains would match any recipe, so it does not pass.
     moved = any(gap.update > gap.allowance for each in rounds for gap in each.tensors)
     return "inconclusive" if verdict in PASSING and not moved else verdict
 

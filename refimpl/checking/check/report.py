@@ -9,7 +9,7 @@ from refimpl.checking.check.round_check import ClientShare, RoundCheck
 from refimpl.checking.findings import Cause, Report
 from refimpl.checking.judge.gaps import TensorGap
 from refimpl.checking.judge.verdict import MASKS, PASSING, Verdict
-from refimpl.text import percentage, plural
+from refimpl.text import listing, percentage, plural
 
 _ROWS = 12  # in each table; the report's fields hold all
 
@@ -75,18 +75,23 @@ class CheckReport(Report):
         return text
 
     def _how_consistent(self, count: str) -> str:
-        tested = [each for each in self.rounds if each.verdict == "consistent"]
+        tested = [each for each in self.rounds if each.varies]
         varies = "; and ".join(dict.fromkeys(str(each.varies) for each in tested))
-        error = max(each.smallest_error or 0.0 for each in tested)
-        return (
+        error = max(each.smallest_error or 0.0 for each in self.rounds if each.verdict in PASSING)
+        text = (
             f"{len(tested)} of {count} cannot be replayed exactly, because of {varies}. Each "
-            f"passes the tests against replays that vary in that way. They would have caught an "
-            f"error of {percentage(error)} in the size of a round's update."
+            "passes the tests against replays that vary in that way."
         )
+        if error:
+            text += f" They would have caught an error of {percentage(error)} in the size of a"
+            text += " round's update."
+        if unclear := [each.round for each in self.rounds if each.verdict == "inconclusive"]:
+            text += f" But round {listing(unclear)} varies too much to show a mistake of its own."
+        return text
 
     def details(self) -> Sequence[Any]:
         reasons = dict.fromkeys(each.reason for each in self.rounds if each.reason)
-        off = next((each for each in self.rounds if each.verdict not in PASSING), None)
+        off = next((r for r in self.rounds if r.verdict == self.verdict and not self.ok), None)
         blocks = [
             _sentences("Why no conclusion", list(reasons)),
             self._rounds_table(off),

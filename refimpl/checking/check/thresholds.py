@@ -1,4 +1,7 @@
-"""Every threshold that decides what `check` names or notes. Verdicts are the judge's."""
+"""Every threshold that decides what `check` says. A round's verdict is the judge's."""
+
+# A run is inconclusive if at least this share of its rounds is.
+UNCLEAR_ROUNDS = 0.5
 
 # --- Conventions ----------------------------------------------------------------------------------
 

@@ -78,8 +78,11 @@ class Ensemble:
 
         An error e scales the update's own variation too, by 1 + e if the update is too large.
         """
-        luck = tolerances.BAD_LUCK_DEVIATIONS * self.relative_spread
-        return (FINAL_DEVIATIONS * self.relative_spread + luck) / (1 - luck) if luck < 1 else np.inf
+        # The spread is itself measured on few members, and may have come out too small.
+        uncertainty = tolerances.BAD_LUCK_DEVIATIONS / (2 * len(self.members) - 2) ** 0.5
+        spread = self.relative_spread * (1 + uncertainty)
+        luck = tolerances.BAD_LUCK_DEVIATIONS * spread
+        return (FINAL_DEVIATIONS * spread + luck) / (1 - luck) if luck < 1 else np.inf
 
     @property
     def is_conclusive(self) -> bool:

@@ -79,5 +79,6 @@ BAD_LUCK_DEVIATIONS = 2.0
 # If the update's size varies by less than this share, more members could not make it inconclusive.
 CLEARLY_CONCLUSIVE = 0.035
 
-# A gap below this share of what other masks cause suggests that the run drew the reference's.
+# A typical tensor's gap below this share of what other masks cause suggests that the run drew the
+# reference's own.
 SAME_MASKS = 0.5

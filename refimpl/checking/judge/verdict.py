@@ -131,8 +131,14 @@ def judge(replay: Replay, *, same_masks: bool = False, history: History | None =
 def _drew_the_same_masks(replay: Replay) -> bool:
     other = Perturbation(0, masks=True).apply(replay.variant)
     weights = other.finish(other.uploads()).state.weights
-    apart = np.linalg.norm(replay.in_allowances(weights, replay.result.state.weights))
-    return bool(replay.distance() < tolerances.SAME_MASKS * apart)
+    ours = replay.result.state.weights
+    observed = replay.target.observed.weights
+    ratios = [
+        np.linalg.norm(observed[name] - w) / np.linalg.norm(weights[name] - w)
+        for name, w in ours.items()
+        if not np.array_equal(weights[name], w)
+    ]
+    return bool(ratios and np.median(ratios) < tolerances.SAME_MASKS)
 
 
 def judge_exactly(replay: Replay) -> Judgement:
