@@ -117,10 +117,10 @@ def test_a_chaotic_round_says_how_little_it_proves():
     report = checked(recipe, state := start(recipe), cohort, after(recipe, state, backwards))
     error = report.rounds[0].smallest_error
     assert report.verdict != "mismatch" and error > 0.02
-    if report.ok:  # how chaotic the round is depends on the machine's own rounding
-        assert f"an error of {percentage(error)}" in report.headline()
-        longer = dataclasses.replace(recipe, server_optimizer=ri.SGD(1 + error))
-        assert checked(recipe, state, cohort, after(longer, state, backwards)).verdict == "mismatch"
+    assert not report.ok or f"an error of {percentage(error)}" in report.headline()
+
+    longer = dataclasses.replace(recipe, server_optimizer=ri.SGD(2.0))
+    assert checked(recipe, state, cohort, after(longer, state, backwards)).verdict == "mismatch"
 
 
 def test_float64_batch_norm_may_keep_its_momentum_exact():

@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refimpl import seeds
 from refimpl.backend import Batch, Metrics, RoundResult, State
 from refimpl.engine.objective import BatchKey, MetricSums, Objective
 from refimpl.engine.optimizers import Optimizer, VectorState
@@ -152,8 +151,7 @@ class Broadcast:
 
     def key(self, client: Hashable, so_far: MetricSums) -> BatchKey:
         """Where the client's next batch stands in the run."""
-        seed = seeds.derive(self.seed, self.round, client)
-        return BatchKey(seed, so_far.batches, so_far.examples)
+        return BatchKey(self.seed, self.round, client, so_far.batches, so_far.examples)
 
 
 @dataclass(slots=True)

@@ -60,7 +60,7 @@ class Network:
         while tape:
             step, backward, gradient = tape.pop()
             if gradient:
-                gradient(dy, *[gradients[name] for name in step.weights])
+                gradient(dy, *map(gradients.get, step.weights))
             if tape:
                 dy = backward(dy)
         return score

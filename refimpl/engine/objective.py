@@ -1,7 +1,7 @@
 """What clients minimize, as FedAvg sees it: a vector of weights, a gradient and a score."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -30,6 +30,7 @@ class Layout:
         self.slices = {
             p.name: slice(end - p.size, end) for p, end in zip(ordered, ends, strict=True)
         }
+        self._places = [(p.name, self.slices[p.name], p.shape) for p in parameters]
         self.trainable = sum(p.size for p in parameters if p.role == "trainable")
         self.moving = sum(p.size for p in moving)
 
@@ -42,17 +43,18 @@ class Layout:
         return Weights(self.views(vector))
 
     def views(self, vector: Array) -> dict[str, Array]:
+        size = len(vector)
         return {
-            parameter.name: vector[place].reshape(parameter.shape)
-            for parameter in self.parameters
-            if (place := self.slices[parameter.name]).stop <= len(vector)
+            name: vector[at].reshape(shape) for name, at, shape in self._places if at.stop <= size
         }
 
 
 class BatchKey(NamedTuple):
     """Where a batch stands in the run: all that its random numbers depend on."""
 
-    client_seed: int = 0
+    seed: int = 0
+    round: int = 0
+    client: Hashable = None
     batches_before: int = 0
     rows_before: int = 0
 

@@ -34,7 +34,7 @@ class Step:
 
     def run(self, x: Array, weights: Mapping[str, Array], key: BatchKey) -> Output:
         settings = self.settings | {"key": key} if self.random else self.settings
-        return self.function(x, *[weights[name] for name in self.weights], **settings)
+        return self.function(x, *map(weights.get, self.weights), **settings)
 
 
 @dataclass(frozen=True)

@@ -83,8 +83,8 @@ class CheckReport(Report):
             "passes the tests against replays that vary in that way."
         )
         if error:
-            text += f" They would have caught an error of {percentage(error)} in the size of a"
-            text += " round's update."
+            text += f" They would very likely have caught an error of {percentage(error)} in the"
+            text += " size of a round's update."
         if unclear := [each.round for each in self.rounds if each.verdict == "inconclusive"]:
             text += f" But round {listing(unclear)} varies too much to show a mistake of its own."
         return text

@@ -41,7 +41,7 @@ class Ensemble:
         for size, self.deviations in tolerances.ENSEMBLE_STAGES:
             while len(self.members) < size:
                 self._add_member()
-            failed = self._observed_excesses(self.deviations).max() > 1
+            failed = self._observed_excesses(self.deviations).max() > tolerances.EARLY_FAILURE
             ordinary = self._observed_excesses(tolerances.ORDINARY_DEVIATIONS).max() <= 1
             if failed or (ordinary and self.relative_spread < tolerances.CLEARLY_CONCLUSIVE):
                 break

@@ -48,9 +48,12 @@ BATCH_NORM_NOISE_ULPS = 6.0
 OUTPUT_NOISE_ULPS = 2.0
 NORM_NOISE_ULPS = 2.0  # of float32, for an aggregator that TFF runs in float32
 
-# (members, standard deviations). A statistic beyond that many is a mismatch. Each is the point of
-# Student's t that a correct run passes less than once in a million times.
+# (members, standard deviations). Each is the point of Student's t that a normal statistic of a
+# correct run passes less than once in a million times.
 ENSEMBLE_STAGES = ((8, 18.0), (16, 8.5), (24, 7.0))
+
+# Few members can miss a rare large swing, so only this multiple of a limit ends the tests early.
+EARLY_FAILURE = 2.0
 
 # Under Dropout the directions of the tests come from the mean of so many further replays.
 CENTRE_REPLAYS = 6

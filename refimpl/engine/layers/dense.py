@@ -9,19 +9,16 @@ from refimpl.weights import Array
 
 def dense(x: Array, kernel: Array) -> Output:
     """y = x·K, so dx = dy·Kᵀ and dK = xᵀ·dy. `product(a, b)` is `a @ b`."""
+    inputs, units = kernel.shape
+    rows = x.reshape(-1, inputs)  # the layer acts on the last axis
 
     def backward(dy: Array) -> Array:
-        return product(_rows(dy), kernel.T).reshape(x.shape)
+        return product(dy.reshape(-1, units), kernel.T).reshape(x.shape)
 
     def gradient(dy: Array, dkernel: Array) -> None:
-        product(_rows(x).T, _rows(dy), out=dkernel)
+        product(rows.T, dy.reshape(-1, units), out=dkernel)
 
-    return product(_rows(x), kernel).reshape(*x.shape[:-1], -1), backward, gradient
-
-
-def _rows(x: Array) -> Array:
-    """The layer acts on the last axis, so all the others count as rows."""
-    return x.reshape(-1, x.shape[-1])
+    return product(rows, kernel).reshape(*x.shape[:-1], units), backward, gradient
 
 
 def add_bias(x: Array, bias: Array) -> Output:

@@ -14,7 +14,8 @@ from refimpl.weights import Array
 def dropout(x: Array, *, rate: float, seed: int | None, position: int, key: BatchKey) -> Output:
     """y = x/(1 − rate) where a uniform draw reaches `rate`, else 0 (Srivastava et al. 2014)."""
     if seed is None:
-        stream = philox.stateless(seeds.derive(key.client_seed, key.batches_before), position)
+        client_seed = seeds.derive(key.seed, key.round, key.client)
+        stream = philox.stateless(seeds.derive(client_seed, key.batches_before), position)
     else:
         # Keras adds one to the seed, and TensorFlow sets aside 256 blocks for each value drawn.
         stream = replace(philox.seeded(seed + 1), low=256 * key.rows_before * x[0].size)

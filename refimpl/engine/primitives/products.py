@@ -6,6 +6,7 @@ there a product is cut into small ones. That saves about a tenth of a round.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import threadpoolctl
@@ -14,7 +15,9 @@ from refimpl.engine.primitives.windows import pixels_first
 from refimpl.weights import Array
 
 _SMALL = 10**6  # multiplications; this is OpenBLAS's own limit
-_FEWEST_ROWS, _FEWEST_TERMS = 20, 128  # thinner pieces lose more than they gain
+# Thinner pieces lose more than they gain.
+_FEWEST_ROWS = 20
+_FEWEST_TERMS = 128
 
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
@@ -23,7 +26,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     if terms == 1:  # a batch of one; matmul is several times slower at this
         return np.multiply(a, b, out=out)
     if out is None and a.ndim == b.ndim == 2 and np.isfortran(b):
-        # b is a transposed kernel. (bᵀ·aᵀ)ᵀ is the same, and up to twice as fast if b is large.
+        # b is a transposed kernel. (bᵀ·aᵀ)ᵀ is the same, and up to twice as fast.
         return product(b.T, a.T.copy()).T.copy()
     if rows * terms * columns > _SMALL and _has_small_kernels():
         if size := _piece(rows, _SMALL // (terms * columns), _FEWEST_ROWS):
@@ -40,7 +43,12 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
 def sum_per_channel(x: Array, out: Array | None = None) -> Array:
     """The sum over all axes but the last, as a product with ones: several times as fast."""
     rows = (pixels_first(x) if x.ndim == 4 else x).reshape(-1, x.shape[-1])
-    return np.matmul(np.ones(len(rows), x.dtype), rows, out=out)
+    return np.matmul(_ones(len(rows), x.dtype), rows, out=out)
+
+
+@functools.lru_cache(64)
+def _ones(count: int, dtype: np.dtype[Any]) -> Array:
+    return np.ones(count, dtype)
 
 
 @functools.cache
