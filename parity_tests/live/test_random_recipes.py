@@ -135,6 +135,7 @@ def test_the_backends_agree(dtype, half, record_property):
         except Exception:  # an hour's run should not stop at its first finding
             failures.append(traceback.format_exc())
             print(failures[-1])
+        print(f"{index + 1} of {len(recipes)}: {dict(score.outcomes)}", flush=True)
 
     total = score.outcomes.total()
     summary = (
