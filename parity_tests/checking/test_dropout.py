@@ -84,3 +84,12 @@ def test_one_round_without_a_conclusion_is_named_and_does_not_fail_the_run():
     report = ri.check(trace)
     assert [each.verdict for each in report.rounds] == ["consistent", "inconclusive", "consistent"]
     assert report.ok and "round 1 varies too much" in report.headline()
+
+
+def test_a_recorded_rate_that_masks_could_hide_is_believed_and_named():
+    meant = recipe_with()
+    backend = ri.NumpyBackend(other_masks(recipe_with(client_optimizer=ri.SGD(0.0505))))
+    trace = ri.Trace(state := backend.initialize(), meant)
+    trace.add(COHORT, backend.next(state, COHORT), client_rate=0.0505)
+    report = ri.check(trace)
+    assert (report.verdict, report.kinds) == ("mismatch", ["update-scaled"])

@@ -70,8 +70,7 @@ class Examiner:
     def _judge(self, replay: Replay, same_masks: bool = False) -> Judgement:
         if replay.target.fixed:
             return judge_exactly(replay)
-        history = self.history if self.history.rounds else None
-        return judge(replay, same_masks=same_masks, history=history)
+        return judge(replay, same_masks=same_masks, history=self.history)
 
     def _examine_arrays(self, variant: Variant) -> Outcome:
         index = self.run.index_of(variant)
@@ -85,7 +84,8 @@ class Examiner:
             return Outcome(judge_exactly(replay), (cause,))
         if cause := direct.statistics_left_behind(replay):
             rest = self._examine_arrays(variant.with_recipe(statistics="frozen"))
-            return Outcome(judge_exactly(replay), (cause, *rest.causes), rest.closest)
+            explained = rest.closest if rest.judgement.ok else rest.explained
+            return Outcome(judge_exactly(replay), (cause, *rest.causes), explained)
 
         judgement = self._judge(self.conventions.adopt(replay.with_uploads()))
         if judgement.verdict == "mismatch" and not judgement.weights_differ:
@@ -93,6 +93,10 @@ class Examiner:
         if judgement.verdict == "mismatch" or judgement.suspicious:
             if explained := self._explain(judgement):
                 return Outcome(judgement.as_mismatch(), explained=explained)
+        elif found := self.search.try_recorded_rates(judgement):
+            return Outcome(
+                judgement.as_mismatch(), explained=self._record(found, variant.state.round)
+            )
         else:
             self.searches_left = thresholds.FRUITLESS_SEARCHES
         return Outcome(judgement)

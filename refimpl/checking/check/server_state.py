@@ -26,20 +26,37 @@ class ServerHistory:
     def __init__(self) -> None:
         self.rounds: list[tuple[Variant, Weights | None]] = []
         self.reached: dict[Perturbation, tuple[int, State]] = {}
+        self.noted: dict[Perturbation, tuple[Variant, RoundResult]] = {}
 
     def add(self, replay: Replay, follow: bool) -> None:
-        state = replay.result.state
-        hidden = state.server_optimizer.slots.keys() - {"accumulator"}
-        if hidden or state.base_optimizer.slots or state.estimates:
-            self.rounds.append((replay.variant, replay.target.observed.weights if follow else None))
+        """The round as it is now understood."""
+        if not _has_hidden_part(replay.result.state):
+            return
+        observed = replay.target.observed.weights if follow else None
+        self.rounds.append((replay.variant, observed))
+        for member, (original, result) in self.noted.items():
+            if original is replay.variant:
+                self.reached[member] = len(self.rounds), _carried(original, result, observed)
+        self.noted.clear()
 
-    def __call__(self, perturbation: Perturbation) -> State:
-        done, state = self.reached.get(perturbation, (0, self.rounds[0][0].state))
-        for variant, observed in self.rounds[done:]:
-            member = perturbation.apply(variant.with_server_state(state))
-            state = _carried(member, member.finish(member.uploads()), observed)
-        self.reached[perturbation] = len(self.rounds), state
+    def note(self, member: Perturbation, original: Variant, result: RoundResult) -> None:
+        if _has_hidden_part(result.state):
+            self.noted[member] = original, result
+
+    def state_of(self, member: Perturbation) -> State | None:
+        if not self.rounds:
+            return None
+        done, state = self.reached.get(member, (0, self.rounds[0][0].state))
+        for original, observed in self.rounds[done:]:
+            variant = member.apply(original.with_server_state(state))
+            state = _carried(variant, variant.finish(variant.uploads()), observed)
+        self.reached[member] = len(self.rounds), state
         return state
+
+
+def _has_hidden_part(state: State) -> bool:
+    others = state.server_optimizer.slots.keys() - {"accumulator"}
+    return bool(others or state.base_optimizer.slots or state.estimates)
 
 
 def _carried(variant: Variant, result: RoundResult, observed: Weights | None) -> State:

@@ -19,8 +19,12 @@ FLOAT32_SETTINGS_ADAPTIVE = 3e-4
 
 # It may train the clients this often for each round of the trace, and gives up after so many
 # rounds in a row without a finding. Those keep a check within 50 times the cost of training.
-TRAININGS_PER_ROUND = 16
+TRAININGS_PER_ROUND = 20
 FRUITLESS_SEARCHES = 2
+
+# What an ensemble's member and the server's half of a round cost, in such trainings.
+MEMBER_COST = 1.5
+SERVER_COST = 0.1
 
 # How many of the closest single mistakes on the clients are also tried with one on the server.
 PAIRED = 2

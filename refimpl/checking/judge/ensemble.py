@@ -4,13 +4,14 @@ Each round is reduced to some statistics of its gap from one central replay. The
 must lie within so many standard deviations of the members'.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
-from refimpl.backend import State
+from refimpl.backend import RoundResult, State
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.observation import Observation, tensors
 from refimpl.checking.judge.perturbation import Perturbation
@@ -20,9 +21,16 @@ from refimpl.checking.judge.variant import Variant
 from refimpl.engine.fedavg import Upload
 from refimpl.weights import Array, Weights
 
-# The server's state that a member's own earlier rounds would have left.
-History = Callable[[Perturbation], State]
 MOST_MEMBERS, FINAL_DEVIATIONS = tolerances.ENSEMBLE_STAGES[-1]
+
+
+class History(Protocol):
+    """Gives each member the server's state that its own earlier rounds would have left."""
+
+    def state_of(self, member: Perturbation) -> State | None: ...
+
+    def note(self, member: Perturbation, original: Variant, result: RoundResult) -> None:
+        """What a member made of the round `original`, so that it need not be run again."""
 
 
 class Ensemble:
@@ -95,17 +103,17 @@ class Ensemble:
         """How far a typical weight of each tensor lies from the centre, in a typical member."""
         return {name: (total / len(self.members)) ** 0.5 for name, total in self.squares.items()}
 
-    def _variant(self, member: int) -> Variant:
+    def _run(self, member: int) -> tuple[Observation, list[Upload]]:
         perturbation = Perturbation(member, self.masks)
         variant = self.replay.variant
-        if self.history:
-            variant = variant.with_server_state(self.history(perturbation))
-        return perturbation.apply(variant)
-
-    def _run(self, member: int) -> tuple[Observation, list[Upload]]:
-        variant = self._variant(member)
+        if self.history and (state := self.history.state_of(perturbation)):
+            variant = variant.with_server_state(state)
+        variant = perturbation.apply(variant)
         uploads = list(variant.uploads())
-        return observe(variant, variant.finish(uploads), uploads, self.replay.target), uploads
+        result = variant.finish(uploads)
+        if self.history:
+            self.history.note(perturbation, self.replay.variant, result)
+        return observe(variant, result, uploads, self.replay.target), uploads
 
     def _mean_over_masks(self) -> tuple[Replay, list[Observation]]:
         """A centre with little noise, and without the recipe's masks, which the run may share."""

@@ -1,7 +1,7 @@
 """Replays that differ from the reference as another correct program's run would."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from refimpl.backend import Batch, RoundResult
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.allowances import partly_float32
 from refimpl.checking.judge.variant import Variant
-from refimpl.descriptions.layers import Dropout
+from refimpl.descriptions.layers import Dropout, NormalizationLayer
 from refimpl.descriptions.shapes import Shape
 from refimpl.engine.fedavg import Round, Upload
 from refimpl.engine.layers import Output
@@ -35,7 +35,7 @@ class Perturbation:
     def apply(self, variant: Variant) -> Variant:
         dtype = variant.recipe.model.dtype
         noise = _Noise(self.member, dtype)
-        variant = variant.with_steps(lambda step: _with_rounding_errors(step, noise))
+        variant = variant.with_all_steps(partial(_with_rounding_errors, noise))
         if self.masks:
             variant = variant.with_steps(partial(self._with_other_masks, variant.state.round))
         if dtype == "float64" and partly_float32(variant.recipe):
@@ -120,18 +120,29 @@ class _Perturbed:
         return self.objective.gradient(w * self.factors, batch, key)
 
 
-def _with_rounding_errors(step: Step, noise: _Noise) -> Step:
-    """The errors that other weights cannot stand in for: those of long sums over a channel."""
-    if not step.weights:
-        return step
+def _with_rounding_errors(noise: _Noise, steps: Sequence[Step]) -> list[Step]:
+    """The errors that other weights cannot stand in for. A normalization makes them matter most."""
+    normalizing = [i for i, step in enumerate(steps) if isinstance(step.layer, NormalizationLayer)]
+    last = steps[normalizing[-1]].layer if normalizing else None
+    below = next((i for i, step in enumerate(steps) if step.layer is last), 0)
+    return [
+        _noisy(step, noise, index < below) if step.weights else step
+        for index, step in enumerate(steps)
+    ]
 
+
+def _noisy(step: Step, noise: _Noise, below_normalization: bool) -> Step:
     def function(x: Array, *weights: Array, **settings: object) -> Output:
         y, backward, gradient = step.function(x, *weights, **settings)
-        if "decay" in settings:  # BatchNorm: y is standardized, so its mean and scale are both off
+        is_batch_norm = "decay" in settings
+        is_small = y.size <= tolerances.SMALL_OUTPUT
+        if (
+            is_batch_norm
+        ):  # y is standardized, so errors in the mean and variance shift and scale it
             ulps = tolerances.BATCH_NORM_NOISE_ULPS * math.sqrt(y.size / y.shape[-1])
             scale, shift = ulps * noise.errors(step, (2, y.shape[-1]))
             y = y * (1 + scale) + shift
-        else:
+        elif is_small:
             y = y * noise.factors(y, tolerances.OUTPUT_NOISE_ULPS)
 
         def noisy_backward(dy: Array) -> Array:
@@ -143,6 +154,11 @@ def _with_rounding_errors(step: Step, noise: _Noise) -> Step:
             errors = tolerances.GRADIENT_NOISE_ULPS * noise.errors(step, dy.shape[-1:])
             gradient(dy + np.abs(dy) * errors, *out)
 
-        return y, noisy_backward, gradient and noisy_gradient
+        may_cancel = gradient and not is_batch_norm and (is_small or below_normalization)
+        return (
+            y,
+            noisy_backward if is_small else backward,
+            noisy_gradient if may_cancel else gradient,
+        )
 
     return replace(step, function=function)

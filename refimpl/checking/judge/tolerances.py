@@ -48,6 +48,9 @@ BATCH_NORM_NOISE_ULPS = 6.0
 OUTPUT_NOISE_ULPS = 2.0
 NORM_NOISE_ULPS = 2.0  # of float32, for an aggregator that TFF runs in float32
 
+# A layer's output of more values than this is spared the errors that hardly matter, to save time.
+SMALL_OUTPUT = 4096
+
 # (members, standard deviations). Each is the point of Student's t that a normal statistic of a
 # correct run passes less than once in a million times.
 ENSEMBLE_STAGES = ((8, 18.0), (16, 8.5), (24, 7.0))

@@ -73,7 +73,7 @@ def statistics_left_behind(replay: Replay) -> Cause | None:
 
 
 def figures_misrecorded(differences: Sequence[str]) -> Cause:
-    seen = f"The weights follow the recipe, but by the trace {'; '.join(differences)}."
+    seen = f"The weights pass as the recipe's, but by the trace {'; '.join(differences)}."
     fix = "Record the value that the round really used. If that is the recorded one, it is ignored."
     return Cause(MISRECORDED, seen, fix)
 

@@ -124,10 +124,7 @@ def client_rate_wrong(base: Replay, run: Run) -> Guess | None:
         starts.append(0.9 * expected)
     if not (rate := fit_number(residual, starts)) or same_number(rate, expected):
         return None
-    seen = f"The clients trained at rate {rate:.6g}, where the recipe says {expected:.6g}."
-    fix = "Check the rate that reaches the clients' optimizer, and what the loss is divided by."
-    guess = Guess(base.variant.with_client_rate(rate), Cause("update-scaled", seen, fix))
-    return _on_schedule(base, "client", rate) or guess
+    return _at_client_rate(base, rate)
 
 
 def server_rate_wrong(base: Replay, run: Run) -> Guess | None:
@@ -138,6 +135,37 @@ def server_rate_wrong(base: Replay, run: Run) -> Guess | None:
     rate = expected and fit_number(residual, [expected, 0.9 * expected])
     if not rate or same_number(rate, expected):
         return None
+    return _at_server_rate(base, rate)
+
+
+def recorded_client_rate(base: Replay, run: Run) -> Guess | None:
+    rate = _recorded(base, run, "client_rate")
+    return _at_client_rate(base, rate) if rate and not _counts_batches(base) else None
+
+
+def recorded_server_rate(base: Replay, run: Run) -> Guess | None:
+    rate = _recorded(base, run, "server_rate")
+    return _at_server_rate(base, rate) if rate else None
+
+
+def _recorded(base: Replay, run: Run, name: str) -> float | None:
+    """The trace's own figure, if it is not the replay's."""
+    rate = run.trace.rounds[run.index_of(base.variant)].figures.get(name)
+    expected = base.expected.rates.get(name)
+    usable = rate and expected and 0 < rate < math.inf and not same_number(rate, expected)
+    return rate if usable else None
+
+
+def _at_client_rate(base: Replay, rate: float) -> Guess:
+    expected = base.result.client_learning_rate
+    seen = f"The clients trained at rate {rate:.6g}, where the recipe says {expected:.6g}."
+    fix = "Check the rate that reaches the clients' optimizer, and what the loss is divided by."
+    guess = Guess(base.variant.with_client_rate(rate), Cause("update-scaled", seen, fix))
+    return _on_schedule(base, "client", rate) or guess
+
+
+def _at_server_rate(base: Replay, rate: float) -> Guess:
+    expected = base.result.server_learning_rate
     seen = f"The server stepped at rate {rate:.6g}, where the recipe says {expected:.6g}."
     fix = "Check the server's learning rate, and the mean's divisor."
     guess = Guess(base.variant.with_server_rate(rate), Cause("update-scaled", seen, fix))

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from refimpl.backend import Batch, State
+from refimpl.backend import Batch, RoundResult, State
 from refimpl.checking.check import thresholds
 from refimpl.checking.check.causes import clients, rates, server
 from refimpl.checking.check.causes.fitting import Mistake
@@ -15,13 +15,14 @@ from refimpl.checking.findings import Cause
 from refimpl.checking.judge.ensemble import Ensemble
 from refimpl.checking.judge.replay import Replay, run_replay
 from refimpl.checking.judge.statistics import NO_DROPOUT
+from refimpl.checking.judge.tolerances import ENSEMBLE_STAGES
 from refimpl.checking.judge.verdict import Judgement
 from refimpl.engine.fedavg import Broadcast, Round, Upload
 
 # Where several fit equally, the earlier is named. Those that fit a number to the gap come last.
-_SERVER_KNOWN: list[Mistake] = [*server.KNOWN, *rates.SERVER_SCHEDULE]
+_SERVER_KNOWN: list[Mistake] = [*server.KNOWN, *rates.SERVER_SCHEDULE, rates.recorded_server_rate]
 _SERVER_FITTED: list[Mistake] = [rates.server_rate_wrong, server.mean_scaled]
-_CLIENTS_KNOWN: list[Mistake] = [*rates.CLIENT_SCHEDULE, *clients.KNOWN]
+_CLIENTS_KNOWN: list[Mistake] = [*rates.CLIENT_SCHEDULE, rates.recorded_client_rate, *clients.KNOWN]
 _CLIENTS_FITTED: list[Mistake] = [rates.client_rate_wrong, *clients.FITTED]
 _ON_SERVER = _SERVER_KNOWN + _SERVER_FITTED
 _FITTED = _SERVER_FITTED + _CLIENTS_FITTED
@@ -80,6 +81,9 @@ class CauseSearch:
         if judgement.suspicious or (ensemble and NO_DROPOUT in (s.name for s in ensemble.failures)):
             ensemble = None  # other masks are not what sets this round apart
         other_masks = bool(ensemble and ensemble.masks)
+        # An ensemble that needed more members than the fewest has used up some of the budget.
+        members = len(judgement.ensemble.members) if judgement.ensemble else 0
+        self.trainings_left -= thresholds.MEMBER_COST * max(0, members - ENSEMBLE_STAGES[0][0])
         variant = replay.variant
         recipe = variant.recipe
         if recipe.model.dtype == "float64":
@@ -123,6 +127,15 @@ class CauseSearch:
             start = self._with_all(Explanation(root.replay), known) if known else best
         return []
 
+    def try_recorded_rates(self, judgement: Judgement) -> list[Explanation]:
+        """For a round that varies enough to pass, though its trace gives another rate."""
+        mistakes = [rates.recorded_client_rate, rates.recorded_server_rate]
+        replay = judgement.replay
+        if replay.matches or not any(mistake(replay, self.run) for mistake in mistakes):
+            return []
+        found = self._with_all(Explanation(replay), mistakes)
+        return [found] if found.causes and self.judge(found.replay, False).ok else []
+
     def repeat(
         self, root: Root, earlier: Sequence[Explanation], states: Sequence[State | None]
     ) -> list[Explanation]:
@@ -137,7 +150,7 @@ class CauseSearch:
                 replay = run_replay(variant, replay.target, replay.uploads)
             if (candidate := self._with_all(Explanation(replay), explanation.mistakes)).causes:
                 candidates.append(candidate)
-        return self._confirm(root, candidates, [])
+        return self._confirm(root, candidates, [], again=True)
 
     def _stages(
         self, root: Root, start: Explanation, tried: list[Explanation]
@@ -162,7 +175,10 @@ class CauseSearch:
                 yield self._with_each(closest, [mistake])
 
     def _with_each(self, base: Explanation, mistakes: Iterable[Mistake]) -> list[Explanation]:
-        affordable = (m for m in mistakes if m in _ON_SERVER or self.trainings_left > 0)
+        first_try = not base.mistakes
+        affordable = (
+            m for m in mistakes if (m in _ON_SERVER and first_try) or self.trainings_left > 0
+        )
         return [more for mistake in affordable if (more := self._with(base, mistake))]
 
     def _with_all(self, base: Explanation, mistakes: Iterable[Mistake]) -> Explanation:
@@ -183,7 +199,11 @@ class CauseSearch:
         return Explanation(replay, (*base.mistakes, mistake), (*base.causes, guess.cause))
 
     def _confirm(
-        self, root: Root, candidates: Sequence[Explanation], rejected: list[Explanation]
+        self,
+        root: Root,
+        candidates: Sequence[Explanation],
+        rejected: list[Explanation],
+        again: bool = False,
     ) -> list[Explanation]:
         """Puts the best candidate to the judge. If it passes, also gives those that are as good."""
         hopeful = [
@@ -200,7 +220,7 @@ class CauseSearch:
         best = min(exact or near, key=lambda e: (e.complexity, 0 if exact else root.distance(e)))
         if not exact and rejected and self.trainings_left <= 0:
             return []
-        if not (passes := self._tests_that_pass(root, best.replay)):
+        if not (passes := self._tests_that_pass(root, best, again)):
             rejected.append(best)
             return []
         alike = (e for e in hopeful if e is not best and len(e.causes) == len(best.causes))
@@ -211,26 +231,35 @@ class CauseSearch:
             best = replace(best, causes=(*others, replace(last, evidence=last.evidence + _EITHER)))
         return [best, *rivals]
 
-    def _tests_that_pass(self, root: Root, best: Replay) -> Callable[[Replay], bool] | None:
-        """None if the judge rejects `best`. Otherwise its tests, to try on the others."""
-        if root.other_masks:  # the clients are as they were, so the root's own ensemble can judge
-            passes = partial(_passes, root.ensemble, root.replay)
-            return passes if passes(best) else None
-        if not (judgement := self.judge(best, True)).ok:
+    def _tests_that_pass(
+        self, root: Root, explanation: Explanation, again: bool
+    ) -> Callable[[Replay], bool] | None:
+        """None if the judge rejects it. Otherwise the judge's tests, to try on the others."""
+        best = explanation.replay
+        # A new ensemble is not needed for clients that are as they were, or for a known finding.
+        by_root = partial(_passes, root.ensemble, root.replay)
+        same_clients = all(mistake in _ON_SERVER for mistake in explanation.mistakes)
+        if (same_clients or again) and not best.matches and by_root(best):
+            return by_root
+        if root.other_masks or not (judgement := self.judge(best, True)).ok:
             return None
         if judgement.ensemble:
             return partial(_passes, judgement.ensemble, best)
         return partial(_same_weights, best)
 
     def _counted(self, round: Round) -> Round:
-        """Charges each training of the cohort to the search's budget."""
+        """Charges both halves of each replay to the search's budget."""
         cohort = self.run.trace.rounds[round.state.round - self.run.trace.first_round].cohort
 
         def client_half(broadcast: Broadcast, client: Hashable, batches: Iterable[Batch]) -> Upload:
             self.trainings_left -= 1 / len(cohort)
             return round.client_half(broadcast, client, batches)
 
-        return replace(round, client_half=client_half)
+        def server_half(current: Round, uploads: Iterable[Upload]) -> RoundResult:
+            self.trainings_left -= thresholds.SERVER_COST
+            return round.server_half(current, uploads)
+
+        return replace(round, client_half=client_half, server_half=server_half)
 
 
 def _is_promising(root: Root, explanation: Explanation) -> bool:
