@@ -11,7 +11,10 @@ class InputError(ValueError):
 
     def __init__(self, where: str, expected: str, found: str, hint: str) -> None:
         super().__init__(where, expected, found, hint)
-        self.where, self.expected, self.found, self.hint = where, expected, found, hint
+        self.where = where
+        self.expected = expected
+        self.found = found
+        self.hint = hint
 
     def __str__(self) -> str:
         return f"{self.where}: expected {self.expected}, got {self.found}. {self.hint}"

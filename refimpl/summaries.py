@@ -83,7 +83,8 @@ def _result(result: RoundResult) -> Any:
 
 
 def _evaluation(evaluation: Evaluation) -> Any:
-    names, clients = list(evaluation.pooled), evaluation.clients
+    names = list(evaluation.pooled)
+    clients = evaluation.clients
     rows = ((client, *(_number(own[name]) for name in names)) for client, own in clients.items())
     title = Text(f"Evaluation, pooled: {_pairs(evaluation.pooled)}")
     return Group(title, _table(["client"], names, rows, len(clients)))
@@ -106,9 +107,10 @@ def short(description: Any) -> str:
         return getattr(description, "__name__", None) or repr(description)
     arguments = []
     for field in sorted(dataclasses.fields(description), key=lambda field: bool(field.kw_only)):
-        value, default = getattr(description, field.name), {field.name: field.default}
+        value = getattr(description, field.name)
+        default = {field.name: field.default}
         if field.name in ("learning_rate", "pool_size") or field.default is dataclasses.MISSING:
-            arguments.append(f"{field.name}=" * bool(field.kw_only) + short(value))
+            arguments.append(f"{field.name}={short(value)}" if field.kw_only else short(value))
         elif field.name != "name" and dataclasses.replace(description, **default) != description:
             arguments.append(f"{field.name}={short(value)}")
     return f"{type(description).__name__}({', '.join(arguments)})"

@@ -34,7 +34,8 @@ class TffBackend:
 
     def initialize(self, weights: WeightsLike | None = None) -> State:
         check_not_forked()
-        recipe, names = self.recipe, self._names
+        recipe = self.recipe
+        names = self._names
         if weights is None:
             weights = to_keras(recipe.model, seed=recipe.seed).get_weights()
         weights = copy_start_weights(recipe.model, weights)
@@ -47,7 +48,8 @@ class TffBackend:
 
     def next(self, state: State, cohort: Cohort) -> RoundResult:
         check_not_forked()
-        recipe, state = self.recipe, check_state(self.recipe, state)
+        recipe = self.recipe
+        state = check_state(self.recipe, state)
         clients = list(feeds(recipe, state.round, cohort))
         whole = clients and not users_rule(recipe.aggregator) and not borrows_mime(recipe)
         if whole and (result := self._stock_round(state, clients)):
@@ -56,12 +58,14 @@ class TffBackend:
 
     def client_updates(self, state: State, cohort: Cohort) -> Iterator[ClientUpdate]:
         check_not_forked()
-        recipe, state = self.recipe, check_state(self.recipe, state)
+        recipe = self.recipe
+        state = check_state(self.recipe, state)
         return run_clients(recipe, state, feeds(recipe, state.round, cohort))
 
     def server_update(self, state: State, updates: Iterable[ClientUpdate]) -> RoundResult:
         check_not_forked()
-        recipe, state = self.recipe, check_state(self.recipe, state)
+        recipe = self.recipe
+        state = check_state(self.recipe, state)
         return run_server(recipe, state, [check_update(recipe, update) for update in updates])
 
     def evaluate(self, weights: WeightsLike, cohort: Cohort) -> Evaluation:
@@ -78,7 +82,8 @@ class TffBackend:
 
     def _stock_round(self, state: State, clients: list[Feed]) -> RoundResult | None:
         """None if TFF dropped a client. It does not say which, but the halves do."""
-        recipe, process = self.recipe, processes_for(self.recipe, clients).whole_round
+        recipe = self.recipe
+        process = processes_for(self.recipe, clients).whole_round
         start = self._names.write_state(process.blank_state(), state)
         write_estimates(start.aggregator, state.estimates)
         after, measured = process.next(start, [feed.dataset for feed in clients])

@@ -24,10 +24,12 @@ def run_clients(recipe: Recipe, state: State, clients: Iterable[Feed]) -> Iterat
         scores = metrics.finalize_each(recipe, measured["client_work"]["train"])
 
         for index, (feed, (arrays, weight)) in enumerate(zip(group, sent, strict=True)):
-            delta, score = names.named(arrays), scores[index]
+            delta = names.named(arrays)
+            score = scores[index]
             gradient = names.named(gradients[index][0]) if gradients else None
             if dropped := bool(weight == 0 and feed.weight(recipe.weighting)):
                 # Stock Mime Lite and FedSGD would keep its NaN gradient and loss.
-                delta, score = delta.map(np.zeros_like), metrics.pool(recipe, [])
+                delta = delta.map(np.zeros_like)
+                score = metrics.pool(recipe, [])
                 gradient = gradient and gradient.map(np.zeros_like)
             yield ClientUpdate(feed.client, delta, float(weight), score, dropped, gradient)

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
-EVERY_INTERFACE, UNIX_SOCKET = b"\0[::]:\0", b"\0unix:\0"
+EVERY_INTERFACE = b"\0[::]:\0"
+UNIX_SOCKET = b"\0unix:\0"
 
 
 def become_worker(parent: int, binary: Path) -> None:

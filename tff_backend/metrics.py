@@ -37,7 +37,8 @@ def pool(recipe: Recipe, clients: Sequence[Metrics]) -> Metrics:
     def column(name: str) -> Any:
         return tf.constant([0, *(metrics[name] for metrics in clients)], tf.float64)
 
-    examples, pooled = column("num_examples"), {}
+    examples = column("num_examples")
+    pooled = {}
     for name, dtype in _mean_dtypes(recipe).items():
         total, count = (
             tf.cumsum(tf.cast(v, dtype))[-1] for v in (column(name) * examples, examples)

@@ -46,7 +46,8 @@ class PassingStatistics(tff.learning.optimizers.Optimizer):
     """Steps the first `trainable` arrays with `inner`; from the rest it subtracts the gradient."""
 
     def __init__(self, inner: Any, trainable: int) -> None:
-        self.inner, self.trainable = inner, trainable
+        self.inner = inner
+        self.trainable = trainable
 
     def initialize(self, specs: Any) -> Any:
         # TFF also calls this with one stray spec, just to learn the hyperparameters.
@@ -72,7 +73,9 @@ class _EditingGradients(tff.learning.optimizers.Optimizer):
     """
 
     def __init__(self, inner: Any, pull: float, limit: float | None) -> None:
-        self.inner, self.pull, self.limit = inner, pull, limit
+        self.inner = inner
+        self.pull = pull
+        self.limit = limit
 
     def initialize(self, specs: Any) -> Any:
         start = tuple(tf.zeros(s.shape, s.dtype) for s in tf.nest.flatten(specs) if self.pull)

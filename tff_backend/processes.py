@@ -120,7 +120,8 @@ class Processes:
         if isinstance(recipe, FedSGD):
             return Process(_algorithms.build_fed_sgd(self.model_fn, server, **settings))
         client = tff_optimizer(recipe, recipe.client_optimizer, on_client=True)
-        by_examples, weightings = recipe.weighting == "examples", tff.learning.ClientWeighting
+        by_examples = recipe.weighting == "examples"
+        weightings = tff.learning.ClientWeighting
         settings["client_weighting"] = (
             weightings.NUM_EXAMPLES if by_examples else weightings.UNIFORM
         )

@@ -34,7 +34,8 @@ def rate_tensor(schedule: schedules.Schedule, step: Any) -> Any:
 def rate_at(rate: schedules.Rate | schedules.PerBatch, step: int) -> float:
     """The rate that a round starts with."""
     if isinstance(rate, schedules.PerBatch):
-        rate, step = rate.schedule, 0
+        rate = rate.schedule
+        step = 0
     if isinstance(rate, float):
         return rate
     if callable(rate):

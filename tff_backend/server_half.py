@@ -21,7 +21,8 @@ from tff_backend.states import Translator, write_optimizer
 
 
 def run_server(recipe: Recipe, state: State, updates: list[ClientUpdate]) -> RoundResult:
-    names, aggregator = Translator(recipe), processes_for(recipe).aggregator
+    names = Translator(recipe)
+    aggregator = processes_for(recipe).aggregator
     start = aggregator.blank_state()
     write_estimates(start, state.estimates)
     deltas = [names.to_delta(update.delta) for update in updates]
@@ -46,7 +47,8 @@ def run_server(recipe: Recipe, state: State, updates: list[ClientUpdate]) -> Rou
 
 def _apply_rule(names: Translator, rule: Rule, gathered: Any) -> Any:
     """A user's rule on the deltas that TFF's aggregators hand on; None if no client has weight."""
-    deltas, counts = [], []
+    deltas = []
+    counts = []
     for delta, weight in unstack(gathered):
         if count := 1.0 if names.recipe.weighting == "unweighted" else float(weight):
             deltas.append(names.named(delta))
@@ -58,12 +60,15 @@ def _apply_rule(names: Translator, rule: Rule, gathered: Any) -> Any:
 
 
 def _step(names: Translator, state: State, delta: Any, updates: list[ClientUpdate]) -> State | None:
-    processes, weights = processes_for(names.recipe), names.to_tff(state.weights)
-    finalizer, rate = processes.finalizer, round_rates(names.recipe, state)[1]
+    processes = processes_for(names.recipe)
+    weights = names.to_tff(state.weights)
+    finalizer = processes.finalizer
+    rate = round_rates(names.recipe, state)[1]
     start = write_optimizer(finalizer.blank_state(), rate, state.server_optimizer)
     outputs = [finalizer.next(start, weights, delta)]
     if isinstance(names.recipe, MimeLite):
-        mean, base = processes.gradient_mean, processes.base_finalizer
+        mean = processes.gradient_mean
+        base = processes.base_finalizer
         gradients = [names.to_delta(update.gradient) for update in updates if update.gradient]
         gradient = mean.next(mean.blank_state(), gradients, [u.weight for u in updates]).result
         start = write_optimizer(base.blank_state(), 0.0, state.base_optimizer)

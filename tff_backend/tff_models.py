@@ -79,7 +79,8 @@ def _guarded(layer: Any, x: Any) -> Any:
 
 def _accuracy(recipe: Recipe) -> list[Any]:
     # Keras casts the outputs to the metric's dtype, where float32 could make false ties.
-    metrics, settings = tf.keras.metrics, {"name": "accuracy", "dtype": recipe.model.dtype}
+    metrics = tf.keras.metrics
+    settings = {"name": "accuracy", "dtype": recipe.model.dtype}
     match recipe.loss:
         case losses.SparseCategoricalCrossentropy():
             return [metrics.SparseCategoricalAccuracy(**settings)]
@@ -93,7 +94,8 @@ def _accuracy(recipe: Recipe) -> list[Any]:
 class _StatelessDropout(tf.keras.layers.Layer):
     def __init__(self, rate: float, position: int, dtype: str) -> None:
         super().__init__(dtype=dtype)
-        self.rate, self.position = rate, position
+        self.rate = rate
+        self.position = position
 
     def call(self, x: Any, seed: Any, training: bool = False) -> Any:
         if not training:
@@ -110,7 +112,8 @@ class _ReturningStatistics(tff.learning.models.VariableModel):
     """
 
     def __init__(self, stock: Any, statistics: list[Any]) -> None:
-        self.stock, self.statistics = stock, statistics
+        self.stock = stock
+        self.statistics = statistics
         self.stand_ins = [tf.Variable(tf.zeros(s.shape, s.dtype)) for s in statistics]
 
     @property

@@ -28,7 +28,8 @@ def command(file: Path, start_weights: Path | None, report: str | None, as_json:
     Example:
       refimpl check run.trace --start-weights pretrained.keras
     """
-    trace, supplied = Trace.load(file), None
+    trace = Trace.load(file)
+    supplied = None
     if not (recipe := trace.recipe):
         hint = (
             "Save it with one: trace = Trace.load(path); trace.recipe = recipe; trace.save(path)."

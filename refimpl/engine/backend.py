@@ -89,7 +89,8 @@ class NumpyBackend:
 
     def _checked(self, cohort: Cohort) -> tuple[runners.Clients, runners.Runner]:
         """The clients, whose batches are checked as they are read, and a runner to suit them."""
-        model, loss = self.recipe.model, self.recipe.loss
+        model = self.recipe.model
+        loss = self.recipe.loss
         clients = clients_of(cohort)
         first = list(itertools.islice(clients, 1))
         if self.executor is not None:

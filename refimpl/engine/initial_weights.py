@@ -32,7 +32,8 @@ def distribution_of(
     window = math.prod(shape[:-2])
     fan_in, fan_out = window * shape[-2:][0], window * shape[-1]
     fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
-    variance, seed = initializer.scale / fan[initializer.mode], initializer.seed
+    variance = initializer.scale / fan[initializer.mode]
+    seed = initializer.seed
     if initializer.distribution == "uniform":
         limit = math.sqrt(3 * variance)
         return initializers.RandomUniform(-limit, limit, seed)
@@ -42,7 +43,8 @@ def distribution_of(
 
 
 def _draw(initializer: initializers.Initializer, shape: Shape, dtype: str) -> Array:
-    law, count = distribution_of(initializer, shape), math.prod(shape)
+    law = distribution_of(initializer, shape)
+    count = math.prod(shape)
     if isinstance(law, initializers.Constant):
         return np.full(count, law.value, dtype)
     stream = philox.stateless(law.seed or 0)

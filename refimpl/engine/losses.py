@@ -39,8 +39,10 @@ def _log_softmax(z: Array) -> Array:
 
 def _sparse(p: Array, y: Array) -> tuple[Array, Array]:
     """−log(q[y]/Σq) with q = clip(p), so dq = 1/Σq − onehot(y)/q."""
-    q, label = _clip(p), (np.arange(len(y)), y)
-    total, chosen = q.sum(axis=1), q[label]
+    q = _clip(p)
+    label = (np.arange(len(y)), y)
+    total = q.sum(axis=1)
+    chosen = q[label]
     dq = (1 / total).repeat(q.shape[1]).reshape(q.shape)
     dq[label] -= 1 / chosen
     return np.log(total / chosen).sum(), dq * (q == p)
@@ -48,7 +50,8 @@ def _sparse(p: Array, y: Array) -> tuple[Array, Array]:
 
 def _sparse_logits(z: Array, y: Array) -> tuple[Array, Array]:
     """−log softmax(z)[y], so dz = softmax(z) − onehot(y)."""
-    log_p, label = _log_softmax(z), (np.arange(len(y)), y)
+    log_p = _log_softmax(z)
+    label = (np.arange(len(y)), y)
     dz = np.exp(log_p)
     dz[label] -= 1
     return -log_p[label].sum(), dz
@@ -71,7 +74,8 @@ def _categorical_logits(z: Array, y: Array) -> tuple[Array, Array]:
 
 def _binary(p: Array, y: Array) -> tuple[Array, Array]:
     """The mean over outputs of −y·log(q + ε) − (1 − y)·log(1 − q + ε), with q = clip(p)."""
-    q, outputs = _clip(p), p.shape[1]
+    q = _clip(p)
+    outputs = p.shape[1]
     yes, no = q + EPSILON, 1 - q + EPSILON
     total = -(y * np.log(yes) + (1 - y) * np.log(no)).sum()
     return total / outputs, ((1 - y) / no - y / yes) * (q == p) / outputs
@@ -85,7 +89,8 @@ def _binary_logits(z: Array, y: Array) -> tuple[Array, Array]:
 
 def _squared_error(z: Array, y: Array) -> tuple[Array, Array]:
     """The mean over outputs of (z − y)²."""
-    error, outputs = z - y, z.shape[1]
+    error = z - y
+    outputs = z.shape[1]
     return (error * error).sum() / outputs, 2 * error / outputs
 
 

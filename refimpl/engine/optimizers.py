@@ -44,7 +44,8 @@ class Optimizer:
         return cls(replace(settings, learning_rate=0.0), rule, layout)
 
     def initialize(self) -> VectorState:
-        size, dtype = self.layout.trainable, self.layout.dtype
+        size = self.layout.trainable
+        dtype = self.layout.dtype
         return VectorState(0, tuple(np.full(size, v, dtype) for v in self.settings.slots.values()))
 
     def step(self, state: VectorState, w: Array, g: Array, rate: float) -> VectorState:

@@ -74,7 +74,8 @@ def _joined(data: Sequence[Sequence[Batch]]) -> Iterator[tuple[str, Array]]:
 def read_trace(path: FilePath) -> tuple[Weights, Recipe | None, int, list[Round]]:
     """What `write_trace` was given."""
     archive = read_archive(path, "trace", VERSION)
-    header, unused = archive.header, archive.arrays
+    header = archive.header
+    unused = archive.arrays
 
     def weights(listed: Any) -> Weights:
         return Weights((str(name), unused.pop(member)) for name, member in listed)

@@ -11,8 +11,13 @@ from typing import Any
 
 from refimpl.extras import require
 
-INK, FAINT, GRID = "#1c2430", "#5b6675", "#e8ebf0"
-BLUE, ORANGE, GREEN, RED = "#2f6fd0", "#e07b20", "#1f9470", "#c92f3c"
+INK = "#1c2430"
+FAINT = "#5b6675"
+GRID = "#e8ebf0"
+BLUE = "#2f6fd0"
+ORANGE = "#e07b20"
+GREEN = "#1f9470"
+RED = "#c92f3c"
 PALETTE = [
     *(BLUE, ORANGE, GREEN, "#c84f8f", "#7a5bc7"),
     *("#2aa3bd", "#b39a12", "#94613f", "#e05c54", "#6c7f99"),

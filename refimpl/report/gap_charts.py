@@ -24,7 +24,8 @@ def gap_charts(gaps: Gaps) -> Iterator[Chart]:
     names = list(dict.fromkeys(name for tensors in gaps.values() for name in tensors))
     if not names:
         return
-    rounds, unseen = sorted(gaps), (np.nan, np.nan)
+    rounds = sorted(gaps)
+    unseen = (np.nan, np.nan)
     # [tensor, round, (gap, allowance)]
     pairs = np.array([[gaps[round].get(name, unseen) for round in rounds] for name in names])
     excess = _excess(pairs[..., 0], pairs[..., 1])

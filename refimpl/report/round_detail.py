@@ -101,7 +101,8 @@ def replay_round(
     plane = _Plane(round.broadcast.weights[: layout.moving], end[: layout.moving])
     sent = {update.client: update for update in _rereadable("updates", updates or [])}
     clients = clients_of(_rereadable("cohort", cohort))
-    paths, labels = [], {}
+    paths = []
+    labels = {}
     for client, batches in itertools.islice(clients, MAX_CLIENTS):
         if updates is None or client in sent:
             client_path, labels[client] = _follow(

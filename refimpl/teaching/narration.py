@@ -106,7 +106,8 @@ def _problem(worked: WorkedRound) -> Iterator[Any]:
 
 
 def _training(worked: WorkedRound) -> Iterator[Any]:
-    rate, first = worked.problem.rate, worked.clients[0].steps[0]
+    rate = worked.problem.rate
+    first = worked.clients[0].steps[0]
     yield f"For each batch of up to {BATCH_SIZE} points:"
     yield "  gradient = the mean of (2·(ŷ − y)·x, 2·(ŷ − y))"
     yield f"  (w, b)   ← (w, b) − {rate:g}·gradient"

@@ -19,7 +19,8 @@ def truncated_normal(stream: Stream, count: int, dtype: str) -> Array:
     size = 16 // np.dtype(dtype).itemsize  # one block's worth
     groups = np.empty((-(-count // size), size), dtype)
     filled = np.zeros(len(groups), int)
-    waiting, attempt = np.arange(len(groups)), 0
+    waiting = np.arange(len(groups))
+    attempt = 0
     while len(waiting):
         words = stream.blocks(waiting * 64 * size + attempt).ravel()
         for candidates in _box_muller(_unit_interval(words, dtype)).reshape(-1, size).T:
@@ -27,7 +28,8 @@ def truncated_normal(stream: Stream, count: int, dtype: str) -> Array:
             takers = waiting[wanted]
             groups[takers, filled[takers]] = candidates[wanted]
             filled[takers] += 1
-        waiting, attempt = waiting[filled[waiting] < size], attempt + 1
+        waiting = waiting[filled[waiting] < size]
+        attempt = attempt + 1
     return groups.ravel()[:count]
 
 

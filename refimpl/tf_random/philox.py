@@ -36,7 +36,8 @@ def _scramble(key: int, low: Array, high: int) -> Array:
     multipliers = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
     key_steps = np.arange(10)[:, None] * np.array([0x9E3779B9, 0xBB67AE85])
     keys = ((np.array([key % _WORD, key // _WORD]) + key_steps) % _WORD).astype(np.uint64)
-    half, low_word = np.uint64(32), np.uint64(_WORD - 1)
+    half = np.uint64(32)
+    low_word = np.uint64(_WORD - 1)
     even = np.stack([low & low_word, np.full_like(low, high % _WORD)])  # words 0 and 2
     odd = np.stack([low >> half, np.full_like(low, high // _WORD)])  # words 1 and 3
     for round_key in keys[:, :, None]:

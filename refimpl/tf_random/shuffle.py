@@ -29,7 +29,8 @@ def tf_shuffle(
     check_count("tf_shuffle(buffer_size)", buffer_size)
     check_count("tf_shuffle(repeat)", repeat)
     if repeat_first:
-        items, repeat = items * repeat, 1
+        items = items * repeat
+        repeat = 1
     root = seeded(check_count("tf_shuffle(seed)", seed, 0), global_seed)
     order = []
     for key, high in root.words(2 * repeat).reshape(-1, 2).tolist():

@@ -17,7 +17,8 @@ from refimpl.weights import Array, Weights
 MAX_ARRAYS = 5000
 MAX_DEPTH = 32
 # How TFF's two lists are named where they must be one mapping, as in a trace.
-TRAINABLE, NON_TRAINABLE = "trainable/", "non_trainable/"
+TRAINABLE = "trainable/"
+NON_TRAINABLE = "non_trainable/"
 
 _HINT = "Pass a list or mapping of arrays, a Keras model, TFF's ModelWeights, or a file's path."
 # Attributes that lead to the weights: of a round's result, of TFF's state, and of our own.

@@ -50,14 +50,15 @@ def _gaps(variant: Variant, probe: Probe, x: Array, y: Array) -> Iterator[LayerG
             yield from _gap(layer, "activations", outputs[layer], live, peak(outputs[layer]))
     if live_gradients is None:
         return
-    names = [parameter.name for parameter in model.with_role("trainable")]
+    layers = {parameter.name: parameter.layer for parameter in model.with_role("trainable")}
+    names = list(layers)
     if len(live_gradients) != len(names):
         hint = "Freeze the same layers in the live model and in the recipe's."
         raise InputError("probe", f"{len(names)} gradients", str(len(live_gradients)), hint)
     largest = max(peak(gradients[name]) for name in names)
     for name, live in reversed(list(zip(names, live_gradients, strict=True))):
         size = max(peak(gradients[name]), thresholds.SMALL_GRADIENT * largest)
-        yield from _gap(name.rpartition("/")[0], "gradients", gradients[name], live, size)
+        yield from _gap(layers[name], "gradients", gradients[name], live, size)
 
 
 def _paired(model: Model, live: Mapping[str, Array]) -> list[tuple[str, Array]]:

@@ -165,7 +165,8 @@ def _table(headers: list[str], rows: Iterable[list[Any]]) -> Any:
             f"{value:.1e}" if isinstance(value, float) else "" if value is None else str(value)
         )
 
-    table, rows = Table(box=None, pad_edge=False, caption_justify="left"), list(rows)
+    table = Table(box=None, pad_edge=False, caption_justify="left")
+    rows = list(rows)
     for header in headers:
         table.add_column(Text(header), overflow="fold")
     for row in rows[:_ROWS]:

@@ -70,7 +70,8 @@ def _carried(variant: Variant, result: RoundResult, observed: Weights | None) ->
 
 def _momentum_of(variant: Variant, result: RoundResult, observed: Weights) -> dict[str, Weights]:
     """A step is in proportion to the accumulator, so the observed step shows the run's own."""
-    optimizer, layout = variant.round.server_optimizer, variant.layout
+    optimizer = variant.round.server_optimizer
+    layout = variant.layout
     # How far a step goes for each unit of the accumulator: take one from w = 0 and m = 1.
     state = optimizer.pack(result.state.server_optimizer)
     m = state.slots[list(optimizer.settings.slots).index("accumulator")]

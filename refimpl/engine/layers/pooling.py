@@ -16,7 +16,8 @@ def max_pool(x: Array, *, windows: Windows) -> Output:
         np.maximum(y[positions], x[pixels], out=y[positions])
 
     def backward(dy: Array) -> Array:
-        dx, unclaimed = filled(x, windows.image), np.ones_like(y, bool)
+        dx = filled(x, windows.image)
+        unclaimed = np.ones_like(y, bool)
         for positions, pixels in windows.taps.values():
             wins = (x[pixels] == y[positions]) & unclaimed[positions]
             unclaimed[positions] ^= wins
@@ -31,13 +32,15 @@ def max_pool(x: Array, *, windows: Windows) -> Output:
 
 def average_pool(x: Array, *, windows: Windows) -> Output:
     """y = the mean of each window's real pixels: padding is not counted."""
-    y, counts = filled(x, windows.positions), np.zeros((1, *windows.positions, 1), x.dtype)
+    y = filled(x, windows.positions)
+    counts = np.zeros((1, *windows.positions, 1), x.dtype)
     for positions, pixels in windows.taps.values():
         y[positions] += x[pixels]
         counts[positions] += 1
 
     def backward(dy: Array) -> Array:
-        dx, share = filled(x, windows.image), dy / counts
+        dx = filled(x, windows.image)
+        share = dy / counts
         for positions, pixels in windows.taps.values():
             dx[pixels] += share[positions]
         return dx

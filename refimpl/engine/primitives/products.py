@@ -22,7 +22,8 @@ _FEWEST_TERMS = 128
 
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     """Of two matrices, or of stacks of them."""
-    (rows, terms), columns = a.shape[-2:], b.shape[-1]
+    rows, terms = a.shape[-2:]
+    columns = b.shape[-1]
     if terms == 1:  # a batch of one; matmul is several times slower at this
         return np.multiply(a, b, out=out)
     if out is None and a.ndim == b.ndim == 2 and np.isfortran(b):

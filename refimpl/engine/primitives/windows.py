@@ -63,7 +63,8 @@ class Windows:
         return taps
 
     def _visits(self, axis: int, cell: int) -> tuple[slice, slice] | None:
-        stride, offset = self.strides[axis], cell * self.dilation[axis] - self.before[axis]
+        stride = self.strides[axis]
+        offset = cell * self.dilation[axis] - self.before[axis]
         real = [
             p for p in range(self.positions[axis]) if 0 <= p * stride + offset < self.image[axis]
         ]
@@ -77,7 +78,8 @@ class Windows:
     def pad(self, x: Array) -> Array:
         if self.padded == self.image:
             return x
-        (top, left), (height, width) = self.before, self.image
+        top, left = self.before
+        height, width = self.image
         padded = np.zeros_like(x, shape=(len(x), *self.padded, x.shape[-1]))
         padded[:, top : top + height, left : left + width] = x
         return padded

@@ -66,7 +66,8 @@ def coefficients(replay: Replay) -> dict[Hashable, float] | None:
     mean = moved[: layout.trainable] / rate
     if momentum := getattr(optimizer, "momentum", None):
         mean -= momentum * layout.pack(variant.round.state.server_optimizer.slots["accumulator"])
-    products, along = np.zeros((len(uploads), len(uploads))), np.zeros(len(uploads))
+    products = np.zeros((len(uploads), len(uploads)))
+    along = np.zeros(len(uploads))
     for start in range(0, layout.trainable, 2**14):
         block = slice(start, min(start + 2**14, layout.trainable))
         deltas = np.array([upload.delta[block] for upload in uploads], np.float64)

@@ -24,11 +24,14 @@ _RESTARTS_FIX = (
 
 def _schedule(base: Replay, side: str) -> tuple[Rate | None, int]:
     """That side's schedule, if it has one, and the step at which the recipe reads it."""
-    recipe, state = base.variant.recipe, base.variant.state
+    recipe = base.variant.recipe
+    state = base.variant.state
     if side == "server":
-        rate, step = recipe.server_optimizer.learning_rate, state.server_optimizer.steps
+        rate = recipe.server_optimizer.learning_rate
+        step = state.server_optimizer.steps
     else:
-        rate, step = getattr(recipe.client_optimizer, "learning_rate", 0.0), state.round
+        rate = getattr(recipe.client_optimizer, "learning_rate", 0.0)
+        step = state.round
     schedule = rate.schedule if isinstance(rate, PerBatch) else rate
     return None if isinstance(schedule, float) else schedule, step
 
@@ -124,7 +127,7 @@ def client_rate_wrong(base: Replay, run: Run) -> Guess | None:
         starts.append(0.9 * expected)
     if not (rate := fit_number(residual, starts)) or same_number(rate, expected):
         return None
-    return _at_client_rate(base, rate)
+    return _at_rate(base, "client", rate)
 
 
 def server_rate_wrong(base: Replay, run: Run) -> Guess | None:
@@ -135,17 +138,17 @@ def server_rate_wrong(base: Replay, run: Run) -> Guess | None:
     rate = expected and fit_number(residual, [expected, 0.9 * expected])
     if not rate or same_number(rate, expected):
         return None
-    return _at_server_rate(base, rate)
+    return _at_rate(base, "server", rate)
 
 
 def recorded_client_rate(base: Replay, run: Run) -> Guess | None:
     rate = _recorded(base, run, "client_rate")
-    return _at_client_rate(base, rate) if rate and not _counts_batches(base) else None
+    return _at_rate(base, "client", rate) if rate and not _counts_batches(base) else None
 
 
 def recorded_server_rate(base: Replay, run: Run) -> Guess | None:
     rate = _recorded(base, run, "server_rate")
-    return _at_server_rate(base, rate) if rate else None
+    return _at_rate(base, "server", rate) if rate else None
 
 
 def _recorded(base: Replay, run: Run, name: str) -> float | None:
@@ -156,20 +159,17 @@ def _recorded(base: Replay, run: Run, name: str) -> float | None:
     return rate if usable else None
 
 
-def _at_client_rate(base: Replay, rate: float) -> Guess:
-    expected = base.result.client_learning_rate
-    seen = f"The clients trained at rate {rate:.6g}, where the recipe says {expected:.6g}."
-    fix = "Check the rate that reaches the clients' optimizer, and what the loss is divided by."
-    guess = Guess(base.variant.with_client_rate(rate), Cause("update-scaled", seen, fix))
-    return _on_schedule(base, "client", rate) or guess
-
-
-def _at_server_rate(base: Replay, rate: float) -> Guess:
-    expected = base.result.server_learning_rate
-    seen = f"The server stepped at rate {rate:.6g}, where the recipe says {expected:.6g}."
-    fix = "Check the server's learning rate, and the mean's divisor."
-    guess = Guess(base.variant.with_server_rate(rate), Cause("update-scaled", seen, fix))
-    return _on_schedule(base, "server", rate) or guess
+def _at_rate(base: Replay, side: str, rate: float) -> Guess:
+    if side == "client":
+        seen = "The clients trained"
+        fix = "Check the rate that reaches the clients' optimizer, and what the loss is divided by."
+        variant = base.variant.with_client_rate(rate)
+    else:
+        seen = "The server stepped"
+        fix = "Check the server's learning rate, and the mean's divisor."
+        variant = base.variant.with_server_rate(rate)
+    seen += f" at rate {rate:.6g}, where the recipe says {base.expected.rates[f'{side}_rate']:.6g}."
+    return _on_schedule(base, side, rate) or Guess(variant, Cause("update-scaled", seen, fix))
 
 
 def _on_schedule(base: Replay, side: str, rate: float) -> Guess | None:

@@ -77,7 +77,8 @@ class CauseSearch:
 
     def root(self, judgement: Judgement) -> Root:
         """With the weights as the only target, and in float64 with room for float32 settings."""
-        replay, ensemble = judgement.replay, judgement.ensemble
+        replay = judgement.replay
+        ensemble = judgement.ensemble
         if judgement.suspicious or (ensemble and NO_DROPOUT in (s.name for s in ensemble.failures)):
             ensemble = None  # other masks are not what sets this round apart
         other_masks = bool(ensemble and ensemble.masks)
@@ -292,6 +293,7 @@ def _passes(ensemble: Ensemble | None, own: Replay, other: Replay) -> bool:
 
 def _distance_at_any_scale(explanation: Explanation) -> float:
     """What is left once the update is stretched to fit, as a mistake on the server could."""
-    residual, update = explanation.replay.residual(), explanation.replay.update
+    residual = explanation.replay.residual()
+    update = explanation.replay.update
     left = np.linalg.norm(residual - update * (residual @ update) / (update @ update))
     return float(np.nan_to_num(left, nan=np.inf, posinf=np.inf))

@@ -90,7 +90,8 @@ def one_client_wins(base: Replay, run: Run) -> Guess | None:
 
 
 def _ratios(base: Replay) -> dict[Hashable, float]:
-    shares, fitted = weights_in_mean(base), coefficients(base) or {}
+    shares = weights_in_mean(base)
+    fitted = coefficients(base) or {}
     return {client: abs(c) / shares[client] for client, c in fitted.items() if shares[client]}
 
 
