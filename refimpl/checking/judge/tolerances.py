@@ -40,11 +40,11 @@ CANCELLATION_ULPS = 8.0
 
 # --- The ensemble ---------------------------------------------------------------------------------
 
-# The errors that members get. They exceed those of real frameworks, whose sums over a batch of
-# images can be off by tens of ulps, so that the members meet every tie that a real run could.
-WEIGHT_NOISE_ULPS = 32.0
-GRADIENT_NOISE_ULPS = 64.0
-BATCH_NORM_NOISE_ULPS = 6.0
+# The errors that members get. They must exceed those of real frameworks several times over, or a
+# real run meets a tie that no member does. Larger ones would hide more of a small mistake.
+WEIGHT_NOISE_ULPS = 256.0
+GRADIENT_NOISE_ULPS = 128.0
+BATCH_NORM_NOISE_ULPS = 24.0  # for each square root of the number of values in its sums
 OUTPUT_NOISE_ULPS = 2.0
 NORM_NOISE_ULPS = 2.0  # of float32, for an aggregator that TFF runs in float32
 
