@@ -228,3 +228,10 @@ def test_pull_and_clipping_leave_batch_norms_statistics_alone(make_backend):
     )
     after = backend.next(backend.initialize(), [[rows(2, x=8.0)] * 2]).state.weights
     assert np.ravel(after[2:4]).tolist() == [6, 0.25]
+
+
+def test_a_nan_that_dropout_drops_does_no_harm(make_backend):
+    model = ri.Model([ri.Dropout(0.99, seed=1), ri.Dense(1)], (1,), "float64")
+    backend = make_backend(ri.FedAvg(model, ri.SGD(0.25), loss=MSE))
+    result = backend.next(backend.initialize([[[1.0]], [0.0]]), [[rows(1, x=np.nan)]])
+    assert (result.dropped, result.state.weights[1].item()) == ((), 0.5)

@@ -88,3 +88,31 @@ def test_rounding_that_adam_magnifies_from_a_gradient_of_zero_is_consistent():
 
     example = ill_conditioned()
     assert agreement.compare(example, tb.TffBackend(example.recipe)).verdict == "consistent"
+
+
+@pytest.mark.tff
+def test_tffs_float32_clipping_norm_is_consistent_where_it_exceeds_the_tolerance():
+    import tff_backend as tb
+
+    model = ri.Model([ri.Dense(3)], (4,), "float64")
+    recipe = ri.FedSGD(model, ri.SGD(1.0), loss=ri.MeanSquaredError(), aggregator=ri.Clipping(0.9))
+    examples = (example_of(recipe, [[4], [3]], seed) for seed in range(12))
+    verdicts = {agreement.compare(each, tb.TffBackend(recipe)).verdict for each in examples}
+    assert "consistent" in verdicts and verdicts <= {"match", "consistent"}
+
+
+@pytest.mark.tff
+def test_rmsprop_magnifies_the_float32_rounding_of_a_gradient_that_nearly_cancels():
+    """Its first step is η·g/(√0.1·|g| + ε). Where |g| is near ε, an error in g grows by η/ε."""
+    import tff_backend as tb
+
+    model = ri.Model([ri.Dense(1)], (1,))
+    recipe = ri.FedAvg(model, ri.RMSprop(0.05), loss=ri.MeanSquaredError())
+    found = []
+    for seed in range(8):
+        y = np.random.default_rng(seed).normal(size=11)
+        cohort = [[(np.ones((11, 1)), y - y.mean() + 1e-6)]]
+        example = agreement.Example(recipe, [[[0.0]], [0.0]], [cohort])
+        found.append(agreement.compare(example, tb.TffBackend(recipe)))
+    assert max(each.largest_gap for each in found) > 1e-5
+    assert "mismatch" not in {each.verdict for each in found}

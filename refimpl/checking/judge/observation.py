@@ -43,8 +43,8 @@ class Observation:
         values = tensors("weights", state.weights)
         facts: dict[str, object] = {
             "the next round's number": state.round,
-            "the dropped clients": result.dropped,
-            "the empty clients": result.empty,
+            "the list of dropped clients": result.dropped,
+            "the list of empty clients": result.empty,
             "whether the round was rejected": result.rejected,
         }
         for owner in ("server_optimizer", "base_optimizer"):

@@ -1,20 +1,20 @@
 """Replays that differ from the reference as another correct program's run would."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from refimpl import seeds
-from refimpl.backend import Batch, RoundResult
+from refimpl.backend import Batch
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.allowances import partly_float32
 from refimpl.checking.judge.variant import Variant
 from refimpl.descriptions.layers import Dropout, NormalizationLayer
 from refimpl.descriptions.shapes import Shape
-from refimpl.engine.fedavg import Round, Upload
+from refimpl.engine.fedavg import Aggregate, Estimates, Round, WeightedDeltas
 from refimpl.engine.layers import Output
 from refimpl.engine.objective import BatchKey, Layout, MetricSums, Objective
 from refimpl.engine.steps import Step
@@ -55,13 +55,17 @@ class Perturbation:
         return replace(step, settings=step.settings | {"seed": seed})
 
     def _with_float32_norms(self, round: Round) -> Round:
-        def server_half(inner: Round, uploads: Iterable[Upload]) -> RoundResult:
+        """Clipping would undo an error in a delta's length, so it goes into the client's weight."""
+
+        def aggregator(estimates: Estimates, deltas: WeightedDeltas) -> Aggregate:
             rng = np.random.default_rng(self.member)
             error = tolerances.NORM_NOISE_ULPS * tolerances.FLOAT32_ULP
-            scaled = (replace(u, delta=u.delta * rng.normal(1, error)) for u in uploads)
-            return round.server_half(inner, scaled)
+            result = round.aggregator(estimates, ((d, w * rng.normal(1, error)) for d, w in deltas))
+            if result.delta is None:
+                return result
+            return result._replace(delta=result.delta * rng.normal(1, error))
 
-        return replace(round, server_half=server_half)
+        return replace(round, aggregator=aggregator)
 
 
 def has_dropout(variant: Variant) -> bool:

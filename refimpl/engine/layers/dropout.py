@@ -20,6 +20,10 @@ def dropout(x: Array, *, rate: float, seed: int | None, position: int, key: Batc
         # Keras adds one to the seed, and TensorFlow sets aside 256 blocks for each value drawn.
         stream = replace(philox.seeded(seed + 1), low=256 * key.rows_before * x[0].size)
     draws = distributions.uniform(stream, x.size, x.dtype.name).reshape(x.shape)
-    mask = np.empty_like(x)
-    np.multiply(draws >= rate, x.dtype.type(1 / (1 - rate)), out=mask)
-    return x * mask, lambda dy: dy * mask, None
+    kept = np.greater_equal(draws, rate, out=np.empty_like(x, bool))
+
+    def masked(values: Array) -> Array:
+        """TensorFlow selects and does not multiply, so a NaN that is dropped becomes 0."""
+        return np.where(kept, values * x.dtype.type(1 / (1 - rate)), x.dtype.type(0))
+
+    return masked(x), masked, None
