@@ -203,3 +203,12 @@ def test_input_that_cannot_be_checked_is_explained():
         ri.check(trace, RECIPE)
     with pytest.raises(ri.InputError, match="expected 6 arrays"):
         ri.check(trace, ri.FedAvg(zoo.mlp((8, 8, 1))))
+
+
+def test_only_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
+    ri.check(planted({}))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    ri.check(planted({}))
+    assert "Replaying rounds" in capsys.readouterr().err

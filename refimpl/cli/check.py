@@ -29,17 +29,12 @@ def command(file: Path, start_weights: Path | None, report: str | None, as_json:
       refimpl check run.trace --start-weights pretrained.keras
     """
     trace = Trace.load(file)
-    supplied = None
     if not (recipe := trace.recipe):
         hint = (
             "Save it with one: trace = Trace.load(path); trace.recipe = recipe; trace.save(path)."
         )
         raise InputError(str(file), "a trace with a recipe", "one without", hint)
-    if start_weights:
-        from refimpl.files.models import load_weights
-
-        supplied = load_weights(start_weights, recipe.model)
-    result = check(trace, start_weights=supplied)
+    result = check(trace, start_weights=start_weights)
     if as_json:
         print_json(result.to_dict())
     else:

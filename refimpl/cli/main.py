@@ -63,8 +63,8 @@ class _Commands(click.Group):
 def main() -> None:
     """FedAvg in pure NumPy, proven against TensorFlow Federated (TFF).
 
-    Exit status: 0 for success or a match, 1 for a mismatch, no conclusion or a run that diverged,
-    2 for bad input.
+    Exit status: 0 for success, a match or a consistent run; 1 for a mismatch, no conclusion or a
+    run that diverged; 2 for bad input.
 
     \b
     Example:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from refimpl.backend import State
+from refimpl.backend import Batch, State
 from refimpl.batch_checks import check_batches
 from refimpl.checking.check.trace import Trace
 from refimpl.checking.judge.observation import Observation, Quantity, tensors
@@ -30,6 +30,7 @@ class Run:
         for number, recorded in enumerate(trace.rounds, trace.first_round):
             self.weights.append(named(f"round {number}, weights", recorded.weights, recipe.model))
         self.fresh = NumpyBackend(recipe).initialize(self.weights[0].map(np.zeros_like))
+        self._batches: dict[int, list[Batch]] = {}
         # What clients' optimizers would hold had they never been reset, and after how many rounds.
         self.kept_optimizers: dict[bool, tuple[int, dict[Hashable, VectorState]]] = {}
         if trace.first_round and self.has_server_state:
@@ -46,19 +47,25 @@ class Run:
     def variant(self, index: int, carried: State | None = None) -> Variant:
         """The recipe's own round, from the recorded weights and the `carried` optimizer states."""
         number = self.trace.first_round + index
-        recipe = self.recipe
         state = carried or replace(
             self.fresh, server_optimizer=replace(self.fresh.server_optimizer, steps=number)
         )
-        try:
-            cohort = {
-                client: list(check_batches(recipe.model, recipe.loss, client, batches))
-                for client, batches in self.trace.rounds[index].cohort.items()
-            }
-        except InputError as error:
-            where = f"round {number}, {error.where}"
-            raise InputError(where, error.expected, error.found, error.hint) from None
-        return Variant(recipe, replace(state, weights=self.weights[index], round=number), cohort)
+        recorded = self.trace.rounds[index].cohort
+        cohort = {client: self._checked(number, client, recorded[client]) for client in recorded}
+        return Variant(
+            self.recipe, replace(state, weights=self.weights[index], round=number), cohort
+        )
+
+    def _checked(self, round: int, client: Hashable, batches: Sequence[Batch]) -> list[Batch]:
+        """A trace holds data that comes back only once, and so does this."""
+        if id(batches) not in self._batches:
+            try:
+                checked = list(check_batches(self.recipe.model, self.recipe.loss, client, batches))
+            except InputError as error:
+                where = f"round {round}, {error.where}"
+                raise InputError(where, error.expected, error.found, error.hint) from None
+            self._batches[id(batches)] = checked
+        return self._batches[id(batches)]
 
     def index_of(self, variant: Variant) -> int:
         return variant.state.round - self.trace.first_round
