@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,7 +57,13 @@ class Weights(Sequence[Array], Displayed):
     def map(self, function: Callable[[Array], Array]) -> "Weights":
         return Weights((name, function(array)) for name, array in self.items())
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: int | str) -> Array: ...
+
+    @overload
+    def __getitem__(self, key: slice) -> list[Array]: ...
+
+    def __getitem__(self, key: int | str | slice) -> Array | list[Array]:
         if not isinstance(key, str):
             return self.to_list()[key]
         if key not in self._arrays:

@@ -52,7 +52,7 @@ _SCHEDULES = ("ExponentialDecay", "InverseTimeDecay", "PiecewiseConstantDecay", 
 
 
 def from_keras(
-    keras_model: Any, *, input_shape: Sequence[int] | None = None
+    keras_model: tf.keras.Model, *, input_shape: Sequence[int] | None = None
 ) -> tuple[Model, Weights]:
     """The description of a live Keras model that forms one chain, and a copy of its weights.
 
@@ -146,7 +146,9 @@ def _custom(layer: Any) -> InputError:
     )
 
 
-def from_keras_optimizer(optimizer: Any, *, on_server: bool = False) -> optimizers.Optimizer:
+def from_keras_optimizer(
+    optimizer: tf.keras.optimizers.Optimizer, *, on_server: bool = False
+) -> optimizers.Optimizer:
     """TFF's optimizer with the same formula, or an error that names the difference.
 
     A Keras schedule counts its optimizer's steps: batches on a client, rounds `on_server`.

@@ -22,7 +22,7 @@ _NESTING = "Give one cohort for each round, as in [datasets] * 5."
 
 
 def record(
-    process: Any,
+    process: tff.templates.IterativeProcess,
     cohorts: Iterable[Any],
     recipe: Recipe | None = None,
     *,

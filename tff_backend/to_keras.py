@@ -43,7 +43,7 @@ def keras_layer(model: Model, layer: Layer, seed: int) -> Any:
     return keras_twin(tf.keras.layers, layer, **changes)
 
 
-def to_keras(model: Model, weights: WeightsLike | None = None, *, seed: int = 0) -> Any:
+def to_keras(model: Model, weights: WeightsLike | None = None, *, seed: int = 0) -> tf.keras.Model:
     """A new Keras model that holds `weights`, or the initial weights for `seed`."""
     inputs = tf.keras.Input(model.input_shape, dtype=model.input_dtype.name)
     layers = [keras_layer(model, layer, seed) for layer in model.layers]
@@ -60,7 +60,7 @@ def to_keras(model: Model, weights: WeightsLike | None = None, *, seed: int = 0)
     return keras_model
 
 
-def set_keras_weights(keras_model: Any, weights: WeightsLike) -> None:
+def set_keras_weights(keras_model: tf.keras.Model, weights: WeightsLike) -> None:
     """Puts `weights` into a live Keras model, and reads them back to prove that they arrived."""
     if not tf.executing_eagerly():
         hint = "TFF ignores weights set inside model_fn; use process.set_model_weights."

@@ -34,7 +34,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, rows: Any) -> "Examples":
+    def __getitem__(self, rows: slice | Array | list[int]) -> "Examples":
         return Examples(self.x[rows], self.y[rows])
 
     __iter__: Any = None  # rows are not batches; this makes mistaking them a clear error
