@@ -143,6 +143,11 @@ class Ensemble:
         members = np.array(self.members)
         floors = [statistic.floor for statistic in self.statistics]
         margin = np.hypot(deviations * members.std(axis=0, ddof=1), floors)
+        noise = self._moved_by_rounding_alone()
+        widened = [
+            s.of_weights and s.quantity and s.quantity.name in noise for s in self.statistics
+        ]
+        margin *= [tolerances.ROUNDING_ALONE_MULTIPLE if each else 1.0 for each in widened]
         low = members.mean(axis=0) - margin
         high = members.mean(axis=0) + margin
         if not self.masks:  # members' errors are larger than real ones, so a run can lie nearer 0
@@ -150,6 +155,21 @@ class Ensemble:
         is_size = np.array([statistic.is_size for statistic in self.statistics])
         largest = np.maximum(high, tolerances.SIZE_MULTIPLE * members.max(axis=0))
         return np.where(is_size, -largest, low), np.where(is_size, largest, high)
+
+    def _moved_by_rounding_alone(self) -> set[str]:
+        updates = self._typical_updates
+        small = tolerances.ROUNDING_ALONE_UPDATE * np.median(list(updates.values()))
+        return {
+            name
+            for name, spread in self.spread.items()
+            if spread > updates[name] and (updates[name] < small or not self.masks)
+        }
+
+    @cached_property
+    def _typical_updates(self) -> dict[str, float]:
+        before = self.centre.variant.state.weights
+        after = self.centre.result.state.weights
+        return {name: float(np.mean((w - before[name]) ** 2)) ** 0.5 for name, w in after.items()}
 
     def _excesses(self, measured: Array, deviations: float) -> Array:
         """Above 1 for a statistic outside its limits. One that is not finite is always outside."""

@@ -162,7 +162,7 @@ class Statistics:
         recipe = self.centre.variant.recipe
         optimizers = recipe.client_optimizer, recipe.server_optimizer
         adaptive = any(optimizer and optimizer.adaptive for optimizer in optimizers)
-        return 2 * peak(effects) if self.samples and adaptive else 0.0
+        return tolerances.REVERSAL * peak(effects) if self.samples and adaptive else 0.0
 
     def _allowance(self, quantity: Quantity) -> Array:
         centre = self.centre

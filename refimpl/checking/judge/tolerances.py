@@ -74,6 +74,16 @@ SIZE_MULTIPLE = 2.0
 # Relative: an error that all of an update shares, as from Adam's correction worked out in float32.
 COMMON_ERROR = {"float64": 1e-13, "float32": 1e-4}
 
+# A reversed step moves a weight by twice its update. A fifth more is room for the others.
+REVERSAL = 2.4
+
+# A tensor whose gradient is zero on paper moves by rounding alone, whose size varies widely between
+# frameworks, so its limits are this many times as wide. It is known by members that scatter by more
+# than its update. Masks can do that too, so there the update must also be below this share of
+# a typical tensor's.
+ROUNDING_ALONE_MULTIPLE = 10.0
+ROUNDING_ALONE_UPDATE = 0.05
+
 # A gap may reach this many times as far along the update as across it. Among fewer weights than
 # MANY_WEIGHTS, a gap can point anywhere by chance.
 ALIGNMENT = 2.0
