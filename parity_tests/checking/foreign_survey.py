@@ -2,7 +2,7 @@
 
 python -m parity_tests.checking.foreign_survey JOB FIRST_SEED COUNT
 
-Seeds below 100000 were used to tune the judge. The data folder comes from REFIMPL_DATA.
+Seeds below 200000 were used to tune the judge. The data folder comes from REFIMPL_DATA.
 """
 
 import collections

@@ -93,3 +93,13 @@ def test_a_recorded_rate_that_masks_could_hide_is_believed_and_named():
     trace.add(COHORT, backend.next(state, COHORT), client_rate=0.0505)
     report = ri.check(trace)
     assert (report.verdict, report.kinds) == ("mismatch", ["update-scaled"])
+
+
+def test_a_first_round_that_varies_widely_is_not_taken_for_another_start():
+    recipe = recipe_with(rate=0.9, client_optimizer=ri.SGD(2.0))
+    backend = ri.NumpyBackend(other_masks(recipe))
+    trace = ri.Trace(state := backend.initialize(), recipe)
+    for cohort in (digits_cohort((2,), batch_size=1), []):
+        trace.add(cohort, state := backend.next(state, cohort).state)
+    report = ri.check(trace)
+    assert (report.verdict, report.kinds) == ("inconclusive", [])

@@ -108,13 +108,12 @@ def _examine(examiner: Examiner) -> tuple[list[RoundCheck], CausesByRound]:
         outcome = examiner.examine(index)
         rounds.append(describe_round(outcome, run.trace.rounds[index].figures))
         causes += [(number, cause) for cause in outcome.causes]
-        if index == 0 and not (outcome.judgement.ok or outcome.causes or outcome.explained):
+        if index == 0 and rounds[0].verdict == "mismatch" and not (causes or outcome.explained):
             unexplained_start = outcome.judgement.replay
 
     next_passes = len(rounds) > 1 and rounds[1].verdict in PASSING
     if unexplained_start and (cause := direct.started_elsewhere(unexplained_start, next_passes)):
         causes.append((rounds[0].round, cause))
-        rounds[0] = replace(rounds[0], verdict="mismatch", reason=None)
     for finding in examiner.findings:
         causes += _causes_of(finding)
 

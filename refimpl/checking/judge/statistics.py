@@ -83,18 +83,24 @@ class Statistics:
 
     def _along_update(self, name: str, update: Values) -> Iterator[Statistic]:
         learned = all(quantity in self._trainable for quantity in update)
-        directions = [update]
+        statistics = [*self._along(name, update)]
         if self.samples and learned and len(update) == 1:
-            directions.append(self._steadiest(update))
-        for direction in directions:
-            for statistic in self._along(name, direction):
-                yield replace(statistic, update=statistic.measure(update)) if learned else statistic
+            statistics += self._along_each(name, update)
+        for statistic in statistics:
+            yield replace(statistic, update=statistic.measure(update)) if learned else statistic
         if not self.samples and learned:
             yield from self._alignment(name, update)
 
     def _along_each(self, name: str, direction: Values) -> Iterator[Statistic]:
+        """In each tensor by itself, and turned to where masks hide least."""
         for quantity, part in direction.items():
-            yield from self._along(name, self._steadiest({quantity: part}))
+            steadiest = self._steadiest({quantity: part})
+            # That favours weights that seldom move, and a rare mask can move one as far as any.
+            centre = self.centre.expected.values[quantity]
+            furthest = np.mean([peak(sample.values[quantity] - centre) for sample in self.samples])
+            for statistic in self._along(name, steadiest):
+                swing = furthest * peak(steadiest[quantity]) / _length(steadiest)
+                yield replace(statistic, floor=max(statistic.floor, float(swing)))
 
     def _along(self, name: str, direction: Values) -> Iterator[Statistic]:
         """A gap's component along `direction`, unless that is zero."""
