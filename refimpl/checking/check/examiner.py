@@ -93,7 +93,7 @@ class Examiner:
         if judgement.verdict == "mismatch" or judgement.suspicious:
             if explained := self._explain(judgement):
                 return Outcome(judgement.as_mismatch(), explained=explained)
-        elif found := self.search.try_recorded_rates(judgement):
+        elif found := self.search.try_other_rates(judgement):
             return Outcome(
                 judgement.as_mismatch(), explained=self._record(found, variant.state.round)
             )

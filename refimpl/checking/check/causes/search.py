@@ -16,7 +16,7 @@ from refimpl.checking.judge.ensemble import Ensemble
 from refimpl.checking.judge.replay import Replay, run_replay
 from refimpl.checking.judge.statistics import NO_DROPOUT
 from refimpl.checking.judge.tolerances import ENSEMBLE_STAGES
-from refimpl.checking.judge.verdict import Judgement
+from refimpl.checking.judge.verdict import ROUNDING, Judgement
 from refimpl.engine.fedavg import Broadcast, Round, Upload
 
 # Where several fit equally, the earlier is named. Those that fit a number to the gap come last.
@@ -26,6 +26,7 @@ _CLIENTS_KNOWN: list[Mistake] = [*rates.CLIENT_SCHEDULE, rates.recorded_client_r
 _CLIENTS_FITTED: list[Mistake] = [rates.client_rate_wrong, *clients.FITTED]
 _ON_SERVER = _SERVER_KNOWN + _SERVER_FITTED
 _FITTED = _SERVER_FITTED + _CLIENTS_FITTED
+_ALWAYS_TRIED = [*_ON_SERVER, rates.client_rate_wrong]  # alone, even when the budget is spent
 
 _EITHER = " This trace cannot tell whether that was on the server or on the clients."
 
@@ -128,14 +129,23 @@ class CauseSearch:
             start = self._with_all(Explanation(root.replay), known) if known else best
         return []
 
-    def try_recorded_rates(self, judgement: Judgement) -> list[Explanation]:
-        """For a round that varies enough to pass, though its trace gives another rate."""
-        mistakes = [rates.recorded_client_rate, rates.recorded_server_rate]
+    def try_other_rates(self, judgement: Judgement) -> list[Explanation]:
+        """For a round that varies enough to pass, though it may have used another rate.
+
+        That is believed if the trace says so, or if it reproduces the round exactly.
+        """
         replay = judgement.replay
-        if replay.matches or not any(mistake(replay, self.run) for mistake in mistakes):
+        if replay.matches:
             return []
-        found = self._with_all(Explanation(replay), mistakes)
-        return [found] if found.causes and self.judge(found.replay, False).ok else []
+        recorded = [rates.recorded_client_rate, rates.recorded_server_rate]
+        found = self._with_all(Explanation(replay), recorded)
+        if found.causes and self.judge(found.replay, False).ok:
+            return [found]
+        if judgement.varies == ROUNDING and _is_stretched(replay):
+            for mistake in (rates.server_rate_wrong, rates.client_rate_wrong):
+                if (fitted := self._with(Explanation(replay), mistake)) and fitted.replay.matches:
+                    return [fitted]
+        return []
 
     def repeat(
         self, root: Root, earlier: Sequence[Explanation], states: Sequence[State | None]
@@ -178,7 +188,7 @@ class CauseSearch:
     def _with_each(self, base: Explanation, mistakes: Iterable[Mistake]) -> list[Explanation]:
         first_try = not base.mistakes
         affordable = (
-            m for m in mistakes if (m in _ON_SERVER and first_try) or self.trainings_left > 0
+            m for m in mistakes if (m in _ALWAYS_TRIED and first_try) or self.trainings_left > 0
         )
         return [more for mistake in affordable if (more := self._with(base, mistake))]
 
@@ -261,6 +271,16 @@ class CauseSearch:
             return round.server_half(current, uploads)
 
         return replace(round, client_half=client_half, server_half=server_half)
+
+
+def _is_stretched(replay: Replay) -> bool:
+    """Whether most weights' updates are off by one factor, as under another rate and no tie."""
+    moved = abs(replay.update) > 1
+    if not moved.any():
+        return False
+    stretches = replay.residual()[moved] / replay.update[moved]
+    common = abs(np.median(stretches))
+    return bool(common > max(thresholds.SAME_NUMBER, np.median(abs(stretches)) / 2))
 
 
 def _is_promising(root: Root, explanation: Explanation) -> bool:
