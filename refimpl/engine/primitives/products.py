@@ -26,7 +26,7 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
     columns = b.shape[-1]
     if terms == 1:  # a batch of one; matmul is several times slower at this
         return np.multiply(a, b, out=out)
-    if out is None and a.ndim == b.ndim == 2 and np.isfortran(b):
+    if out is None and a.ndim == b.ndim == 2 and b.flags.fnc:
         # b is a transposed kernel. (bᵀ·aᵀ)ᵀ is the same, and up to twice as fast.
         return product(b.T, a.T.copy()).T.copy()
     if rows * terms * columns > _SMALL and _has_small_kernels():
