@@ -16,7 +16,7 @@ from refimpl.backend import Cohort, State
 from refimpl.batch_checks import check_batches, clients_of
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.ensemble import Ensemble, History
-from refimpl.checking.judge.gaps import TensorGap, worst_of
+from refimpl.checking.judge.gaps import TensorGap
 from refimpl.checking.judge.observation import Observation, Quantity
 from refimpl.checking.judge.perturbation import Perturbation, has_dropout
 from refimpl.checking.judge.replay import Replay, Target, run_replay
@@ -51,10 +51,6 @@ class Judgement:
     @property
     def ok(self) -> bool:
         return self.verdict in PASSING
-
-    @property
-    def worst(self) -> TensorGap:
-        return worst_of(self.replay.weight_gaps)
 
     @property
     def varies(self) -> str | None:
