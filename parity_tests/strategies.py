@@ -96,7 +96,7 @@ def _next_layer(shape):
     options = [st.builds(ri.Dense, st.integers(1, 6), **_affine()), _shape_keeping(shape)]
     if len(shape) == 3:
         options += [convolutions(shape), convolutions(shape), poolings(shape), poolings(shape)]
-    return st.sampled_from(options).flatmap(lambda strategy: strategy)
+    return _one_of(*options)
 
 
 def _flatteners(shape):
@@ -196,18 +196,42 @@ def _norms(low, high):
 
 
 _centres = st.sampled_from([ri.Mean(), ri.Mean(), ri.Mean(), median, ri.Median()])
-_clipping = st.builds(ri.Clipping, _norms(0.02, 0.5), _centres)
 _orders = st.sampled_from([math.inf, 1, 2])
-aggregators = st.sampled_from(
-    [
+_quantized = st.builds(
+    ri.Quantized, st.sampled_from([8, 4, 12]), st.sampled_from([0, 5]), stochastic=st.booleans()
+)
+_private = st.builds(
+    ri.GaussianDP,
+    st.sampled_from([0.0, 0.0, 0.003, 0.02]),
+    st.integers(2, 5),
+    between(0.02, 0.5) | st.builds(ri.AdaptiveNorm, *[between(0.1, 0.5)] * 3),
+)
+
+
+def _one_of(*strategies):
+    """Unlike `st.one_of`, it gives each the same chance, and so a repeated one more."""
+    return st.sampled_from(strategies).flatmap(lambda strategy: strategy)
+
+
+def _guarded(inner):
+    clipping = st.builds(ri.Clipping, _norms(0.02, 0.5), inner)
+    return clipping, st.builds(ri.Zeroing, _norms(0.03, 1.1), inner | clipping, _orders)
+
+
+def aggregators(weighting, may_be_private):
+    secure = st.builds(ri.SecureMean, _norms(0.05, 5), st.just(weighting != "unweighted"))
+    private = [_private] * 3 if may_be_private and weighting != "examples" else []
+    sums = _one_of(secure, _quantized, *private)
+    return _one_of(
         *[st.just(ri.Mean())] * 4,
         st.sampled_from([median, ri.Median()]),
         st.builds(ri.TrimmedMean, st.sampled_from([0.34, 0.25, 0.0])),
         st.just(ri.robust_aggregator()),
-        _clipping,
-        st.builds(ri.Zeroing, _norms(0.03, 1.1), _centres | _clipping, _orders),
-    ]
-).flatmap(lambda strategy: strategy)
+        *_guarded(_centres),
+        sums,
+        sums,
+        _one_of(*_guarded(sums)),
+    )
 
 
 @st.composite
@@ -218,15 +242,17 @@ def recipes(draw, dtype="float64"):
     kind = draw(
         st.sampled_from([ri.FedAvg, ri.FedAvg, ri.FedAvg, ri.FedProx, ri.FedSGD, ri.MimeLite])
     )
+    weightings = ["examples", "examples", "uniform", "unweighted"]
+    weighting = "examples" if kind is ri.FedSGD else draw(st.sampled_from(weightings))
     settings = {
         "loss": loss,
         "server_optimizer": draw(optimizers),
-        "aggregator": draw(aggregators),
+        "aggregator": draw(aggregators(weighting, kind in (ri.FedAvg, ri.FedProx))),
         "statistics": "frozen" if draw(rarely) else "averaged",
     }
     if kind is ri.FedSGD:
         return kind(model, **settings)
-    settings["weighting"] = draw(st.sampled_from(["examples", "examples", "uniform", "unweighted"]))
+    settings["weighting"] = weighting
     client = draw(optimizers)
     if kind is ri.MimeLite:
         return kind(model, client, **settings)

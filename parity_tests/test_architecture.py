@@ -18,7 +18,7 @@ LEVELS = {
     "checking": 2,
     "pretrained": 2,
     "problem": 2,
-    "recipe_options": 2,
+    "recipe_options": 4,
     "teaching": 3,
     "report": 3,
     "testing": 3,

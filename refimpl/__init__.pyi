@@ -20,11 +20,15 @@ from .descriptions import initializers as initializers, regularizers as regulari
 from .descriptions.aggregators import (
     AdaptiveNorm as AdaptiveNorm,
     Clipping as Clipping,
+    GaussianDP as GaussianDP,
     Mean as Mean,
     Median as Median,
+    Quantized as Quantized,
     SecureMean as SecureMean,
     TrimmedMean as TrimmedMean,
     Zeroing as Zeroing,
+    compression_aggregator as compression_aggregator,
+    dp_aggregator as dp_aggregator,
     robust_aggregator as robust_aggregator,
     secure_aggregator as secure_aggregator,
 )

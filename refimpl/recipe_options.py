@@ -6,6 +6,7 @@ from typing import Any
 from refimpl.descriptions import aggregators, optimizers, recipes, schedules
 from refimpl.errors import InputError
 from refimpl.problem import Problem
+from refimpl.training.rounds import RoundOptions
 
 ALGORITHMS: dict[str, Any] = {
     "fedavg": recipes.FedAvg,
@@ -23,13 +24,8 @@ OPTIMIZERS: dict[str, Any] = {
     "rmsprop": optimizers.RMSprop,
     "yogi": optimizers.Yogi,
 }
-AGGREGATORS: dict[str, aggregators.Aggregator] = {
-    "mean": aggregators.Mean(),
-    "median": aggregators.Median(),
-    "trimmed-mean": aggregators.TrimmedMean(),
-    "robust": aggregators.robust_aggregator(),
-    "secure": aggregators.secure_aggregator(),
-}
+AGGREGATORS = ("mean", "median", "trimmed-mean", "robust", "secure", "compression", "dp")
+_AGGREGATOR_OPTIONS = {"noise_multiplier": "dp", "clip_norm": "dp", "bits": "compression"}
 _CLIENT_RATES = {"sgd": 0.1, "momentum": 0.01, "nesterov": 0.01, "adagrad": 0.05}
 _ADAPTIVE_CLIENT_RATE = 0.001
 _ADAPTIVE_SERVER_RATE = 0.01
@@ -49,12 +45,15 @@ class RecipeOptions:
     proximal_strength: float | None = None
     gradient_clip_norm: float | None = None
     aggregator: str = "mean"
+    noise_multiplier: float | None = None
+    clip_norm: float | None = None
+    bits: int | None = None
 
-    def build(self, problem: Problem, seed: int, *, decay: float = 1.0) -> recipes.Recipe:
+    def build(self, problem: Problem, plan: RoundOptions, *, decay: float = 1.0) -> recipes.Recipe:
         """`decay` applies, each round, to a client rate that the user has not chosen."""
         kind = ALGORITHMS[self.algorithm]
         fields = {field.name for field in dataclasses.fields(kind)}
-        settings: dict[str, Any] = {"loss": problem.loss, "seed": seed}
+        settings: dict[str, Any] = {"loss": problem.loss, "seed": plan.seed}
         for name in ("weighting", "proximal_strength", "gradient_clip_norm"):
             if name not in fields:
                 self._refuse(name)
@@ -67,18 +66,52 @@ class RecipeOptions:
             self._refuse("client_rate")
         if kind is recipes.FedProx:
             settings.setdefault("proximal_strength", _PROXIMAL_STRENGTH)
-        settings["aggregator"] = AGGREGATORS[self.aggregator]
-        if (self.aggregator, self.weighting) == ("secure", "unweighted"):
-            settings["aggregator"] = aggregators.secure_aggregator(weighted=False)
+        if self.aggregator == "dp" and "weighting" in fields:
+            settings.setdefault("weighting", "unweighted")
+        settings["aggregator"] = self._aggregator(plan.cohort_size or len(problem.federation.train))
         server = self._server_optimizer(kind.server_optimizer.learning_rate)
         return kind(problem.model, server_optimizer=server, **settings)
 
-    def _refuse(self, name: str) -> None:
-        """Raises if an option is given that the algorithm has no use for."""
+    def _aggregator(self, cohort_size: int) -> aggregators.Aggregator:
+        for name, user in _AGGREGATOR_OPTIONS.items():
+            if self.aggregator != user:
+                self._refuse(name, "aggregator")
+        if self.aggregator == "dp":
+            return self._private_mean(cohort_size)
+        robust = aggregators.robust_aggregator()
+        choices: dict[str, aggregators.Aggregator] = {
+            "mean": aggregators.Mean(),
+            "median": aggregators.Median(),
+            "trimmed-mean": aggregators.TrimmedMean(),
+            "robust": robust,
+            "secure": aggregators.secure_aggregator(weighted=self.weighting != "unweighted"),
+            "compression": aggregators.with_innermost(
+                robust, aggregators.Quantized(self.bits or 8)
+            ),
+        }
+        return choices[self.aggregator]
+
+    def _private_mean(self, cohort_size: int) -> aggregators.Aggregator:
+        """Without TFF's zeroing, whose bound adapts with no noise and so would void ε."""
+        if self.noise_multiplier is None:
+            hint = "No value suits every run: more noise is more private, and learns less."
+            raise InputError("--aggregator dp", "--noise-multiplier", "none", hint)
+        if self.clip_norm is not None:
+            return aggregators.GaussianDP(self.noise_multiplier, cohort_size, self.clip_norm)
+        try:
+            return aggregators.dp_aggregator(self.noise_multiplier, cohort_size, zeroing=False)
+        except InputError as error:
+            expected = "a noise multiplier below a tenth of the cohort, for a bound that adapts"
+            found = f"{self.noise_multiplier:g} and {cohort_size:,} clients"
+            hint = "Fix the bound with --clip-norm, or use more clients."
+            raise InputError("--aggregator dp", expected, found, hint) from error
+
+    def _refuse(self, name: str, choice: str = "algorithm") -> None:
+        """Raises if an option is given that this `choice` has no use for."""
         if getattr(self, name) is not None:
             flag = "--" + name.replace("_", "-")
-            hint = "Leave it out, or change --algorithm."
-            raise InputError(f"--algorithm {self.algorithm}", f"no {flag}", flag, hint)
+            hint = f"Leave it out, or change --{choice}."
+            raise InputError(f"--{choice} {getattr(self, choice)}", f"no {flag}", flag, hint)
 
     def _client_optimizer(self, decay: float) -> optimizers.Optimizer:
         name = self.client_optimizer or "sgd"

@@ -112,7 +112,7 @@ def short(description: Any) -> str:
         default = {field.name: field.default}
         if field.name in ("learning_rate", "pool_size") or field.default is dataclasses.MISSING:
             arguments.append(f"{field.name}={short(value)}" if field.kw_only else short(value))
-        elif field.name != "name" and _differs(description, default):
+        elif field.repr and field.name != "name" and _differs(description, default):
             arguments.append(f"{field.name}={short(value)}")
     return f"{type(description).__name__}({', '.join(arguments)})"
 

@@ -14,25 +14,28 @@ from refimpl.descriptions.aggregators import (
     AdaptiveNorm,
     Aggregator,
     Clipping,
+    GaussianDP,
     Mean,
     Median,
+    Quantized,
     Rule,
     SecureMean,
     TrimmedMean,
     Zeroing,
     built_in_parts,
-    parts,
+    innermost,
 )
 from refimpl.descriptions.fields import implementation
 from refimpl.descriptions.recipes import Recipe
+from refimpl.weight_reading.server_state import estimate_at
 from tff_backend.gathering import Gathering
 
 
-def mean_factory(recipe: Recipe) -> Any:
+def mean_factory(recipe: Recipe, sums: Any = None) -> Any:
     if recipe.weighting == "unweighted":
         # With uniform client weights, this is all that TFF's unweighted builders add.
-        return tff.aggregators.as_weighted_aggregator(tff.aggregators.UnweightedMeanFactory())
-    return tff.aggregators.MeanFactory()
+        return tff.aggregators.as_weighted_aggregator(tff.aggregators.UnweightedMeanFactory(sums))
+    return tff.aggregators.MeanFactory(sums)
 
 
 def tff_aggregator(recipe: Recipe) -> Any:
@@ -64,6 +67,38 @@ def _secure_mean(settings: SecureMean, recipe: Recipe) -> Any:
     return tff.aggregators.as_weighted_aggregator(mean)
 
 
+def _gaussian_dp(settings: GaussianDP, recipe: Recipe) -> Any:
+    private = tff.aggregators.DifferentiallyPrivateFactory
+    given = settings.noise_multiplier, settings.clients_per_round
+    if isinstance(clip := settings.clip, AdaptiveNorm):
+        adapting = clip.initial_estimate, clip.target_quantile, clip.learning_rate
+        factory = private.gaussian_adaptive(*given, *adapting, settings.clipped_count_stddev)
+    else:
+        factory = private.gaussian_fixed(*given, clip)
+    if recipe.model.dtype == "float64":
+        _let_clip_float64(factory._query._numerator)
+    return tff.aggregators.as_weighted_aggregator(factory)
+
+
+def _let_clip_float64(query: Any) -> None:
+    """TensorFlow Privacy keeps its bound in float32, and fails to build for other deltas."""
+    sums = getattr(query, "_sum_query", query)
+    stock = sums.preprocess_record_impl
+
+    def clipped(bound: tf.Tensor, delta: Any) -> tuple[Any, tf.Tensor]:
+        delta, norm = stock(tf.cast(bound, tf.float64), delta)
+        return delta, tf.cast(norm, tf.float32)
+
+    sums.preprocess_record_impl = clipped
+
+
+def _quantized(settings: Quantized, recipe: Recipe) -> Any:
+    sums = tff.aggregators.EncodedSumFactory.quantize_above_threshold(
+        settings.bits, settings.threshold, stochastic=settings.stochastic
+    )
+    return mean_factory(recipe, sums)
+
+
 def _bound(norm: float | AdaptiveNorm) -> Any:
     if not isinstance(norm, AdaptiveNorm):
         return norm
@@ -73,6 +108,8 @@ def _bound(norm: float | AdaptiveNorm) -> Any:
 FACTORIES: dict[type, Callable[[Any, Recipe], Any]] = {
     Mean: lambda settings, recipe: mean_factory(recipe),
     SecureMean: _secure_mean,
+    GaussianDP: _gaussian_dp,
+    Quantized: _quantized,
     Clipping: _clipping,
     Zeroing: _zeroing,
 }
@@ -96,35 +133,30 @@ RULES: dict[type, Callable[[Any, tf.Tensor], tf.Tensor]] = {
 
 def rule_of(aggregator: Aggregator) -> Rule | None:
     """The function that must see all the deltas at once, if there is one."""
-    *_, innermost = parts(aggregator)
-    if callable(innermost):
-        return innermost
-    if not (rule := RULES.get(type(innermost))):
+    last = innermost(aggregator)
+    if callable(last):
+        return last
+    if not (rule := RULES.get(type(last))):
         return None
     return lambda deltas, weights: [
-        rule(innermost, tf.sort(tf.stack(arrays), axis=0)).numpy()
+        rule(last, tf.sort(tf.stack(arrays), axis=0)).numpy()
         for arrays in zip(*deltas, strict=True)
     ]
 
 
-def with_estimates(tff_state: Any, estimates: Mapping[str, float]) -> Any:
+def with_estimates(tff_state: Any, estimates: Mapping[str, float], aggregator: Aggregator) -> Any:
+    last = innermost(aggregator)
+
     def written(path: tuple[Any, ...], leaf: Any) -> Any:
-        return np.float32(estimates[name]) if (name := _estimate_at(path)) else leaf
+        if name := estimate_at(path):
+            return np.float32(estimates[name])
+        if isinstance(last, GaussianDP) and path[-2:-1] == ("sum_state",):
+            # An adaptive query also holds its bound, and the noise for that bound, beside its sum.
+            factor = last.value_noise_multiplier if path[-1] == "stddev" else 1.0
+            return np.float32(factor * estimates[last.name])
+        return leaf
 
     return tree.map_structure_with_path(written, tff_state)
-
-
-def read_estimates(tff_state: Any) -> dict[str, float]:
-    leaves = tree.flatten_with_path(tff_state)
-    return {name: float(leaf) for path, leaf in leaves if (name := _estimate_at(path))}
-
-
-def _estimate_at(path: tuple[Any, ...]) -> str | None:
-    """Whose estimate lies at this place in TFF's state, if any. A secure sum's has no name."""
-    if path[-1:] != ("current_estimate",):
-        return None
-    named = (name for name in (Clipping.name, Zeroing.name) if f"{name}_norm" in path)
-    return next(named, SecureMean.name)
 
 
 def innermost_state(tff_state: Any) -> Any:

@@ -7,14 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
-from refimpl.descriptions.aggregators import initial_estimates
+from refimpl.descriptions.aggregators import GaussianDP, initial_estimates, innermost
 from refimpl.descriptions.recipes import MimeLite, Recipe, check_recipe, own_layers
 from refimpl.errors import InputError
 from refimpl.files.weights import check_weights, copy_start_weights
 from refimpl.weight_checks import check_state, check_update
+from refimpl.weight_reading.server_state import read_estimates
 from refimpl.weights import WeightsLike
 from tff_backend import metrics
-from tff_backend.aggregators import read_estimates, read_measurements, rule_of, with_estimates
+from tff_backend.aggregators import read_measurements, rule_of, with_estimates
 from tff_backend.client_half import run_clients
 from tff_backend.feeding import Feed, feeds, in_groups
 from tff_backend.forking import check_not_forked
@@ -35,6 +36,9 @@ class TffBackend:
         if departures := recipe.conventions.departures:
             hint = "NumpyBackend and check follow other frameworks' conventions."
             raise InputError("TffBackend", "TFF's conventions", str(departures), hint)
+        if isinstance(last := innermost(recipe.aggregator), GaussianDP) and last.seed is not None:
+            hint = "TFF's noise cannot be seeded. Leave the seed out, or use NumpyBackend."
+            raise InputError("TffBackend", "GaussianDP without a seed", "one with a seed", hint)
         self._names = Translator(recipe)
 
     def initialize(self, weights: WeightsLike | None = None) -> State:
@@ -90,7 +94,9 @@ class TffBackend:
         recipe = self.recipe
         process = processes_for(self.recipe, clients).whole_round
         start = self._names.write_state(process.blank_state(), state)
-        start = start._replace(aggregator=with_estimates(start.aggregator, state.estimates))
+        start = start._replace(
+            aggregator=with_estimates(start.aggregator, state.estimates, recipe.aggregator)
+        )
         after, measured = process.next(start, [feed.dataset for feed in clients])
         expected_weight = sum(feed.weight(recipe.weighting) for feed in clients)
         if measured["aggregator"]["total_weight"] != expected_weight:

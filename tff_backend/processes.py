@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from refimpl.descriptions.aggregators import Aggregator
+from refimpl.descriptions.aggregators import Aggregator, users_rule, with_innermost
 from refimpl.descriptions.layers import Dropout
 from refimpl.descriptions.optimizers import SGD
 from refimpl.descriptions.recipes import FedSGD, MimeLite, Recipe
@@ -153,12 +153,7 @@ def processes_for(recipe: Recipe, clients: Iterable[Feed] = ()) -> Processes:
 
 def _without_rule(aggregator: Aggregator) -> Aggregator:
     """A user's rule runs outside TFF and may be unhashable, so one function stands for them all."""
-    if callable(aggregator):
-        return _some_rule
-    if hasattr(aggregator, "inner"):
-        wrapper: Any = aggregator
-        return replace(wrapper, inner=_without_rule(wrapper.inner))
-    return aggregator
+    return with_innermost(aggregator, _some_rule) if users_rule(aggregator) else aggregator
 
 
 def _some_rule(deltas: list[Weights], weights: list[float]) -> NoReturn:

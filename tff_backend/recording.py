@@ -11,6 +11,7 @@ import tensorflow_federated as tff
 
 from refimpl.backend import State
 from refimpl.checking.check.trace import Trace
+from refimpl.descriptions.aggregators import is_noisy
 from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError, brief
 from refimpl.weight_reading.server_state import read_parts, read_server_state
@@ -52,6 +53,7 @@ def record(
         rate=rate,
         deltas=deltas,
         optimizer_state=optimizer_state,
+        with_states=is_noisy(recipe.aggregator) if recipe else _has_noise(process),
     )
 
 
@@ -66,6 +68,7 @@ def record_rounds(
     rate: Accessor | None,
     deltas: Accessor | None,
     optimizer_state: Accessor | None,
+    with_states: bool,
 ) -> Trace:
     process = source.process
     weights_of: Any = weights or getattr(process, "get_model_weights", _whole_state)
@@ -97,8 +100,14 @@ def record_rounds(
                 client_deltas=deltas and deltas(output),
                 client_rate=rate(state) if rate else _stock_rate(state, metrics),
                 metrics=_within(metrics, "client_work", "train"),
+                state=_server_state(state, optimizer_state) if with_states else None,
             )
     return trace
+
+
+def _has_noise(process: tff.templates.IterativeProcess) -> bool:
+    """Whether its state has a query of TensorFlow Privacy's in it."""
+    return "query_state" in str(getattr(process, "state_type", ""))
 
 
 def _reason(details: str) -> str:

@@ -1,5 +1,6 @@
 """The second half of a round on TFF: its aggregator and its finalizer, called on their own."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -7,10 +8,10 @@ from refimpl.backend import ClientUpdate, RoundResult, State
 from refimpl.descriptions.aggregators import Rule
 from refimpl.descriptions.recipes import MimeLite, Recipe
 from refimpl.weight_checks import check_delta
+from refimpl.weight_reading.server_state import read_estimates
 from tff_backend import metrics
 from tff_backend.aggregators import (
     innermost_state,
-    read_estimates,
     read_measurements,
     rule_of,
     with_estimates,
@@ -24,7 +25,7 @@ from tff_backend.states import Translator, write_optimizer
 def run_server(recipe: Recipe, state: State, updates: list[ClientUpdate]) -> RoundResult:
     names = Translator(recipe)
     aggregator = processes_for(recipe).aggregator
-    start = with_estimates(aggregator.blank_state(), state.estimates)
+    start = with_estimates(aggregator.blank_state(), state.estimates, recipe.aggregator)
     deltas = [names.to_delta(update.delta) for update in updates]
     output = aggregator.next(start, deltas, [update.weight for update in updates])
     estimates = read_estimates(output.state)
@@ -32,8 +33,8 @@ def run_server(recipe: Recipe, state: State, updates: list[ClientUpdate]) -> Rou
     delta = _apply_rule(names, rule, innermost_state(output.state)) if rule else output.result
 
     stepped = _step(names, state, delta, updates) if delta else None
-    if not updates:  # TFF's adaptive estimates have turned NaN
-        estimates = dict(state.estimates)
+    if not updates:  # TFF's estimates have turned NaN, unless they divide by a fixed count
+        estimates = {n: state.estimates[n] if math.isnan(it) else it for n, it in estimates.items()}
     return RoundResult(
         replace(stepped or state, round=state.round + 1, estimates=estimates),
         metrics.pool(recipe, [update.metrics for update in updates]),

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import flwr.server.strategy
 import flwr.serverapp.strategy
+import numpy as np
 from flwr.app import Array, ArrayRecord
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 
@@ -23,6 +24,7 @@ NORMALIZED = ri.Model(
     [ri.Flatten(), ri.Dense(8), ri.BatchNormalization(momentum=0.9), ri.Dense(10, "softmax")],
     (8, 8, 1),
 )
+WIDE = ri.Model([ri.Flatten(), ri.Dense(270, "relu"), ri.Dense(10, "softmax")], (8, 8, 1))
 MOMENTUM = {"server_learning_rate": 0.7, "server_momentum": 0.9}
 GENTLE = {"eta": 0.01, "tau": 1e-3}
 
@@ -38,6 +40,10 @@ def strategies(api, make):
     yield "FedProx", PLAIN, make("FedProx", PLAIN, proximal_mu=0.1)
     yield "fixed clipping", PLAIN, fixed(make("FedAvg", PLAIN), clipping_norm=0.15, **clients)
     yield "adaptive clipping", PLAIN, adaptive(make("FedAvg", PLAIN), **clients)
+    noisy = clients | {"noise_multiplier": 0.01}
+    for name in ("unequal", "equal"):
+        yield f"DP, {name}", WIDE, fixed(make("FedAvg", WIDE), clipping_norm=0.15, **noisy)
+    yield "adaptive DP, equal", WIDE, adaptive(make("FedAvg", WIDE), **noisy)
     yield "FedAvg with BatchNorm", NORMALIZED, make("FedAvg", NORMALIZED)
     yield "FedAvgM with BatchNorm", NORMALIZED, make("FedAvgM", NORMALIZED, **MOMENTUM)
     yield "FedYogi with BatchNorm", NORMALIZED, make("FedYogi", NORMALIZED)
@@ -45,11 +51,11 @@ def strategies(api, make):
     yield "FedAdam with BatchNorm", NORMALIZED, make("FedAdam", NORMALIZED, **GENTLE)
 
 
-def trainer(model):
+def trainer(model, sizes):
     backend, digits = ri.NumpyBackend(ri.FedAvg(model, ri.SGD(0.1))), ri.load_digits()
 
     def train(node, weights):
-        batches = digits[100 * node : 100 * node + SIZES[node]].batches(10)
+        batches = digits[100 * node : 100 * node + sizes[node]].batches(10)
         return backend.next(backend.initialize(weights), [batches]).state.weights
 
     return train
@@ -60,9 +66,9 @@ def make_legacy(name, model, **settings):
     return getattr(flwr.server.strategy, name)(initial_parameters=start, **settings)
 
 
-def run_legacy(strategy, model):
+def run_legacy(strategy, model, sizes):
     """Its weights are lists, without names."""
-    train, weights = trainer(model), ri.initial_weights(model).to_list()
+    train, weights = trainer(model, sizes), ri.initial_weights(model).to_list()
     trace = ri.Trace(weights)
     manager = SimpleNamespace(num_available=lambda: len(SIZES), sample=lambda **_: [])
     for number in range(1, ROUNDS + 1):
@@ -70,10 +76,10 @@ def run_legacy(strategy, model):
         uploads = [train(node, weights).to_list() for node in range(len(SIZES))]
         results = [
             (None, FitRes(Status(Code.OK, ""), ndarrays_to_parameters(upload), count, {}))
-            for upload, count in zip(uploads, SIZES, strict=True)
+            for upload, count in zip(uploads, sizes, strict=True)
         ]
         weights = parameters_to_ndarrays(strategy.aggregate_fit(number, results, [])[0])
-        trace.add_uploads(uploads, SIZES, weights)
+        trace.add_uploads(uploads, sizes, weights)
     return trace
 
 
@@ -81,12 +87,12 @@ def make_serverapp(name, model, **settings):
     return getattr(flwr.serverapp.strategy, name)(fraction_evaluate=0.0, **settings)
 
 
-def run_serverapp(strategy, model):
+def run_serverapp(strategy, model, sizes):
     def as_record(weights):
         return ArrayRecord({name: Array(array) for name, array in weights.items()})
 
-    train, arrays = trainer(model), as_record(ri.initial_weights(model))
-    grid = LocalGrid(lambda node, given: (as_record(train(node, given)), SIZES[node]), len(SIZES))
+    train, arrays = trainer(model, sizes), as_record(ri.initial_weights(model))
+    grid = LocalGrid(lambda node, given: (as_record(train(node, given)), sizes[node]), len(SIZES))
     trace = record(strategy, arrays)
     strategy.start(grid, arrays, ROUNDS)
     return trace
@@ -94,9 +100,11 @@ def run_serverapp(strategy, model):
 
 if __name__ == "__main__":
     logging.getLogger("flwr").setLevel(logging.ERROR)
+    np.random.seed(0)  # noqa: NPY002  (Flower draws its noise from the global generator)
     for api, make, run in [
         ("server", make_legacy, run_legacy),
         ("serverapp", make_serverapp, run_serverapp),
     ]:
         for name, model, strategy in strategies(getattr(flwr, api).strategy, make):
-            run(strategy, model).save(Path(sys.argv[1], f"{api} {name}.trace"))
+            sizes = [40] * len(SIZES) if name.endswith(", equal") else SIZES
+            run(strategy, model, sizes).save(Path(sys.argv[1], f"{api} {name}.trace"))

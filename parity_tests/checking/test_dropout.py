@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import refimpl as ri
@@ -103,3 +104,28 @@ def test_a_first_round_that_varies_widely_is_not_taken_for_another_start():
         trace.add(cohort, state := backend.next(state, cohort).state)
     report = ri.check(trace)
     assert (report.verdict, report.kinds) == ("inconclusive", [])
+
+
+def test_a_slight_lean_to_the_plain_mean_is_a_mismatch_once_it_keeps_coming_back():
+    cohort = digits_cohort((50, 90, 60), batch_size=10)
+    run = other_masks(recipe_with(weighting="uniform"))
+    assert check_run(recipe_with(), run, cohort, rounds=1).verdict == "consistent"
+    report = check_run(recipe_with(), run, cohort, rounds=4)
+    assert report.verdict == "mismatch" and "nearer to the plain mean" in report.headline()
+
+
+@pytest.mark.parametrize(("odd", "verdict"), [({1}, "inconclusive"), ({0, 2}, "mismatch")])
+def test_a_lone_round_that_a_rare_mask_could_explain_neither_passes_nor_accuses(odd, verdict):
+    recipe = recipe_with()
+    backend = ri.NumpyBackend(other_masks(recipe))
+    trace = ri.Trace(state := backend.initialize(), recipe)
+    rng = np.random.default_rng(0)
+    for round in range(3):
+        state = backend.next(state, COHORT).state
+        if round in odd:
+            kernel = state.weights["dense_1/kernel"]
+            kernel += rng.normal(0, 0.01, kernel.shape).astype("float32")
+        trace.add(COHORT, state)
+    report = ri.check(trace)
+    assert (report.verdict, report.kinds) == (verdict, [])
+    assert ("Record the run again" in str(report.rounds[1].reason)) == (odd == {1})

@@ -98,6 +98,23 @@ def test_adaptive_clipping_moves_its_bound_the_wrong_way(trace_of):
     assert cause.kind == "update-clipping" and "moves the wrong way" in cause.evidence
 
 
+def private(clip):
+    return ri.Server(aggregator=ri.GaussianDP(0.01, 5, clip), weighting="unweighted")
+
+
+def test_fixed_dp_is_right_for_equal_clients_and_weights_others_by_their_examples(trace_of):
+    report = ri.check(trace_of("DP, equal"), private(0.15))
+    assert report.verdict == "consistent", str(report)
+    assert ri.check(trace_of("DP, unequal"), private(0.15)).kinds == ["weighted-by-examples"]
+
+
+def test_adaptive_dp_sizes_its_noise_for_the_next_bound(trace_of):
+    (cause,) = ri.check(
+        trace_of("adaptive DP, equal"), private(ri.AdaptiveNorm(0.1, 0.5, 0.2))
+    ).causes
+    assert cause.kind == "noise-scaled" and "next round's bound" in cause.evidence, cause
+
+
 @pytest.mark.parametrize(
     ("name", "server", "others"),
     [

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import refimpl as ri
-from refimpl.engine.aggregators import make_aggregator
+from refimpl.engine.aggregators import Context, make_aggregator
 
 
 def aggregate(settings, deltas, weights):
     pairs = zip(map(np.array, deltas), weights, strict=True)
-    return make_aggregator(settings, None)(settings.initial_estimates, pairs)
+    return make_aggregator(settings, Context(None, 0, 0))(settings.initial_estimates, pairs)
 
 
 def test_within_its_bound_it_is_the_mean_up_to_rounding():

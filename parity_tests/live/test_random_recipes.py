@@ -17,7 +17,7 @@ import refimpl as ri
 from parity_tests import strategies
 from parity_tests.live import agreement
 from refimpl.checking.judge.allowances import partly_float32
-from refimpl.descriptions.aggregators import built_in_parts, users_rule
+from refimpl.descriptions.aggregators import built_in_parts, innermost, is_noisy, users_rule
 from refimpl.descriptions.layers import DEFAULT_NAMES
 
 pytestmark = pytest.mark.tff
@@ -28,6 +28,7 @@ EXAMPLES = 54 if LONG else 14  # for each architecture
 # An example that is not within the fixed tolerances, but that the judge finds no fault in, proves
 # less. Of each recipe's examples, at most this share may be such.
 MOST_DISCARDED = 0.25
+IN_FLOAT32 = ("Clipping", "adaptive clipping", "SecureMean", "GaussianDP without noise")
 
 
 def features(recipe):
@@ -47,6 +48,8 @@ def features(recipe):
                 found |= {f"SGD {n}" for n in ("nesterov", "weight_decay") if getattr(optimizer, n)}
             found |= {"PerBatch"} if isinstance(optimizer.learning_rate, ri.PerBatch) else set()
     found |= {f"adaptive {g.name}" for g in guards if isinstance(g.norm, ri.AdaptiveNorm)}
+    if isinstance(last := innermost(recipe.aggregator), ri.GaussianDP | ri.Quantized):
+        found.add(f"{type(last).__name__} {'with' if is_noisy(last) else 'without'} noise")
     found |= {"own rule"} if users_rule(recipe.aggregator) else set()
     return found | ({"gradient clipping"} if getattr(recipe, "gradient_clip_norm", None) else set())
 
@@ -111,6 +114,9 @@ def try_recipe(recipe, index, score):
     def both_agree(example):
         found = agreement.compare(example, tb.TffBackend(example.recipe))
         assert found.verdict != "mismatch", found.remarks
+        if is_noisy(recipe.aggregator) and found.verdict == "consistent":
+            outcomes["noisy"] += 1  # the best that such a recipe can do
+            return
         outcomes[found.verdict] += 1
         if found.verdict != "match":
             score.discarded.append(f"{index}: {found.verdict}, {found.largest_gap:.1e}")
@@ -118,12 +124,12 @@ def try_recipe(recipe, index, score):
         clips = recipe.model.dtype == "float64" and partly_float32(recipe)
         for feature in features(recipe):
             # Clipping has a tolerance of its own, which would hide the others' figures.
-            if not clips or feature in ("Clipping", "adaptive clipping"):
+            if not clips or feature in IN_FLOAT32:
                 score.largest[feature] = max(found.largest_gap, score.largest.get(feature, 0))
 
     both_agree()
     score.outcomes += outcomes
-    discarded = outcomes.total() - outcomes["match"]
+    discarded = outcomes.total() - outcomes["match"] - outcomes["noisy"]
     assert discarded <= MOST_DISCARDED * outcomes.total(), f"{outcomes} for {recipe!r}"
 
 
@@ -153,7 +159,7 @@ def test_the_backends_agree(dtype, half, record_property):
         record_property("summary", f"{dtype}, discarded: {score.discarded}")
     assert not failures, "\n".join(failures)
     assert total >= EXAMPLES * len(recipes)
-    assert score.outcomes["match"] > 0.9 * total, summary
+    assert score.outcomes["match"] + score.outcomes["noisy"] > 0.9 * total, summary
 
 
 def test_the_drawn_recipes_cover_everything():
@@ -172,6 +178,11 @@ def test_the_drawn_recipes_cover_everything():
         ),
         *("Clipping", "Zeroing", "adaptive clipping", "adaptive zeroing", "own rule"),
         *("PerBatch", "gradient clipping", "SGD nesterov", "SGD weight_decay"),
-        *("Median", "TrimmedMean"),
+        *("Median", "TrimmedMean", "SecureMean", "adaptive clip"),
+        *(
+            f"{name} {has} noise"
+            for name in ("GaussianDP", "Quantized")
+            for has in ("with", "without")
+        ),
     }
     assert wanted - seen == set()

@@ -153,10 +153,26 @@ def test_tffs_aggregators_are_read_or_refused_by_name(parts):
     assert read_aggregator(measured) == (zeroing, False)
     fixed = stock.zeroing_factory(0.3, stock.UnweightedMeanFactory(), 1.0)
     assert read_aggregator(fixed) == (ri.Zeroing(0.3, norm_order=1), True)
-    with pytest.raises(ri.InputError, match="DifferentiallyPrivateFactory"):
-        read_aggregator(learning.dp_aggregator(1.0, 100))
-    with pytest.raises(ri.InputError, match="EncodedSumFactory"):
-        read_aggregator(learning.compression_aggregator())
+    private = stock.DifferentiallyPrivateFactory
+    assert read_aggregator(private.gaussian_fixed(0.7, 9, 0.3)) == (
+        ri.GaussianDP(0.7, 9, 0.3),
+        True,
+    )
+    adaptive = ri.GaussianDP(1.0, 100, ri.AdaptiveNorm(0.1, 0.5, 0.2), clipped_count_stddev=5.0)
+    assert read_aggregator(learning.dp_aggregator(1.0, 100, zeroing=False)) == (adaptive, True)
+    compression = learning.compression_aggregator(zeroing=False, stochastic=False)
+    assert read_aggregator(compression) == (
+        ri.compression_aggregator(zeroing=False, stochastic=False),
+        False,
+    )
+    specs = [parts.tf.TensorSpec([3])]
+    for refused, name in [
+        (private.tree_aggregation(1.0, 10, 1.0, specs), "tree aggregation"),
+        (private.tree_adaptive(0.5, 10, specs), "tree aggregation"),
+        (learning.ddp_secure_aggregator(1.0, 100), "distributed DP"),
+    ]:
+        with pytest.raises(ri.InputError, match=name):
+            read_aggregator(refused)
 
 
 def test_schedules_count_rounds_or_batches_as_tffs_do(parts, model_fn, cohorts):

@@ -44,7 +44,7 @@ def command(
       refimpl doctor --model net.keras --data people.csv --client site --label outcome
     """
     problem = model.load(data, plan.seed)
-    recipe = algorithm.build(problem, plan.seed)
+    recipe = algorithm.build(problem, plan)
     federation = problem.federation
     cohort = replace(plan, cohort_size=None).cohort(federation, 0)
     report = doctor(recipe, cohort, problem.weights, trial_clients=trial_clients)

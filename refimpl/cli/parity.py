@@ -64,7 +64,7 @@ def command(
     """
     model = dataclasses.replace(model, dtype=model.dtype or "float64")
     problem = model.load(data, plan.seed, partition="uneven")
-    recipe = algorithm.build(problem, plan.seed, decay=0.95)
+    recipe = algorithm.build(problem, plan, decay=0.95)
     with console(stderr=True).status("Loading TensorFlow Federated"):
         from tff_backend import TffBackend
 

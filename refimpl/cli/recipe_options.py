@@ -59,9 +59,20 @@ recipe_options = option_group(
     click.option(
         "--weighting",
         type=click.Choice(["examples", "uniform", "unweighted"]),
-        help="By default examples.",
+        help="By default examples, or unweighted for dp.",
     ),
     click.option("--proximal-strength", type=float, help="FedProx's mu, by default 0.01."),
     click.option("--gradient-clip-norm", type=float, help="Bound each client gradient's norm."),
-    click.option("--aggregator", type=click.Choice(list(AGGREGATORS)), default="mean"),
+    click.option("--aggregator", type=click.Choice(AGGREGATORS), default="mean"),
+    click.option(
+        "--noise-multiplier",
+        type=click.FloatRange(0),
+        help="For dp: the noise on the sum, as a multiple of the clipping bound.",
+    ),
+    click.option(
+        "--clip-norm",
+        type=click.FloatRange(0, min_open=True),
+        help="For dp: a fixed bound on each delta's norm. By default it adapts to their median.",
+    ),
+    click.option("--bits", type=click.IntRange(1, 16), help="For compression; by default 8."),
 )

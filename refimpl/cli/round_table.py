@@ -7,6 +7,7 @@ from rich.progress import track
 
 from refimpl.cli.output import console
 from refimpl.data.federation import Federation
+from refimpl.descriptions.aggregators import Mean
 from refimpl.descriptions.recipes import Recipe
 from refimpl.summaries import short
 from refimpl.text import listing
@@ -30,6 +31,8 @@ def run_facts(recipe: Recipe, federation: Federation) -> dict[str, str]:
     optimizers = f"server {short(recipe.server_optimizer)}"
     if recipe.client_optimizer:
         optimizers = f"client {short(recipe.client_optimizer)}, {optimizers}"
+    if recipe.aggregator != Mean():
+        optimizers += f", {short(recipe.aggregator)}"
     return {
         "Data": " ".join([federation.description.rstrip(".") + ".", *federation.notes]),
         "Model": f"{layers}; {model.size:,} {model.dtype} weights",

@@ -22,6 +22,7 @@ from refimpl.extras import require
 from refimpl.files.models import check_savable, save_model
 from refimpl.training.checkpointing import CheckpointOptions, Interrupted
 from refimpl.training.loop import EVALUATIONS, train
+from refimpl.training.privacy import DELTA, privacy_spent
 
 _COLUMNS = {
     **TRAINING_COLUMNS,
@@ -38,7 +39,11 @@ _checkpoint_options = option_group(
         type=Output(),
         help="Keep the run's whole state in this file.",
     ),
-    click.option("--resume", is_flag=True, help="Go on from --checkpoint, bit for bit."),
+    click.option(
+        "--resume",
+        is_flag=True,
+        help="Go on from --checkpoint, bit for bit. DP noise is drawn afresh.",
+    ),
     click.option(
         "--log",
         "logs",
@@ -66,6 +71,11 @@ _checkpoint_options = option_group(
 @click.option(
     "--save", metavar="FILE", type=Output(), help="Write the trained model: .keras, .h5, .npz, ..."
 )
+@click.option(
+    "--delta",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help=f"For dp: report epsilon at this delta. By default {DELTA:g}, or less for many clients.",
+)
 @_checkpoint_options
 @report_option
 @json_option
@@ -80,6 +90,7 @@ def command(
     scheduler: str | None,
     eval_every: int | None,
     save: str | None,
+    delta: float | None,
     report: str | None,
     as_json: bool,
 ) -> None:
@@ -97,10 +108,11 @@ def command(
     if saved := files.saved_settings():
         data = data.resuming(saved)
     problem = model.load(data, plan.seed)
-    recipe = algorithm.build(problem, plan.seed)
+    recipe = algorithm.build(problem, plan)
     if save:
         check_savable(save, problem.model)
     facts = run_facts(recipe, problem.federation)
+    privacy = privacy_spent(recipe.aggregator, problem.federation, plan, delta)
     table = RoundTable(facts, _COLUMNS, as_json)
 
     with _backend(recipe, backend_name, threads, scheduler) as backend:
@@ -128,10 +140,13 @@ def command(
 
     if not run.rows:
         table.console.print(f"No round is left: the checkpoint has {run.state.round:,} already.")
+    if privacy and run.rows:
+        table.console.print(f"\nPrivacy: {privacy}")
     if save:
         save_model(save, problem.model, run.state.weights, preprocessing=problem.preprocessing)
     if as_json:
-        print_json({"run": facts, "rounds": run.rows, "divergence": run.divergence})
+        spent = {"privacy": dataclasses.asdict(privacy)} if privacy and run.rows else {}
+        print_json({"run": facts, "rounds": run.rows, "divergence": run.divergence} | spent)
     if run.divergence:
         raise click.ClickException(run.divergence)
 

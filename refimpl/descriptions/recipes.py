@@ -7,9 +7,11 @@ from typing import Any, get_args
 
 from refimpl.descriptions.aggregators import (
     Aggregator,
+    GaussianDP,
     Mean,
     check_aggregator,
     check_weighting_fits,
+    innermost,
 )
 from refimpl.descriptions.conventions import Conventions
 from refimpl.descriptions.external import ExternalModel
@@ -76,8 +78,11 @@ class _Recipe(Description):
             raise InputError(where, "one row of outputs an example", found, "Add a Flatten.")
         if not self.model.with_role("trainable"):
             raise InputError(where, "trainable weights", "none", "Add or unfreeze a layer.")
-        weighting = getattr(self, "weighting", "examples")
-        check_weighting_fits(f"{type(self).__name__}(aggregator)", self.aggregator, weighting)
+        where = f"{type(self).__name__}(aggregator)"
+        if isinstance(innermost(self.aggregator), GaussianDP) and not isinstance(self, _LocalSteps):
+            hint = "FedSGD weights by examples, and Mime Lite averages gradients without noise."
+            raise InputError(where, "FedAvg or FedProx, for DP", type(self).__name__, hint)
+        check_weighting_fits(where, self.aggregator, getattr(self, "weighting", "examples"))
 
     @cached_property
     def moving(self) -> tuple[Parameter, ...]:

@@ -1,19 +1,19 @@
 """Aggregators beyond the mean. Each takes a state and the deltas, as fedavg.py's contract says."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from refimpl import seeds
 from refimpl.descriptions import aggregators
 from refimpl.descriptions.aggregators import (
-    AdaptiveNorm,
-    Bounded,
     Clipping,
+    GaussianDP,
     Mean,
     Median,
+    Quantized,
     Rule,
     SecureMean,
     TrimmedMean,
@@ -21,8 +21,11 @@ from refimpl.descriptions.aggregators import (
 )
 from refimpl.descriptions.fields import implementation
 from refimpl.engine import fedavg
+from refimpl.engine.bounds import bound_of, track
 from refimpl.engine.fedavg import Aggregate, Aggregator, Estimates, WeightedDeltas
+from refimpl.engine.gaussian_dp import private_mean
 from refimpl.engine.objective import Layout
+from refimpl.engine.quantization import quantized_mean
 from refimpl.weight_checks import check_arrays
 from refimpl.weights import Array
 
@@ -30,22 +33,29 @@ _BLOCK = 2**14  # weights sorted at a time, so that no second copy of all the de
 _STEPS = 2**32 - 1  # between the ends of a secure sum's range
 
 
-def make_aggregator(description: aggregators.Aggregator, layout: Layout) -> Aggregator:
-    if callable(description):
-        return partial(_apply_rule, description, layout)
-    return implementation(AGGREGATORS, description, "NumpyBackend")(description, layout)
+class Context(NamedTuple):
+    """What an aggregator may need to know of the run."""
+
+    layout: Layout
+    seed: int  # the recipe's
+    round: int
 
 
-def _clipping(settings: Clipping, layout: Layout) -> Aggregator:
-    """A delta whose norm exceeds the bound shrinks to it."""
-    inner = make_aggregator(settings.inner, layout)
-    return partial(_bound_norms, settings, lambda delta, factor: delta * factor, inner)
+def make_aggregator(description: aggregators.Aggregator, context: Context) -> Aggregator:
+    last = aggregators.innermost(description)
+    if callable(last):
+        return behind_guards(description, partial(_apply_rule, last, context.layout))
+    make = implementation(AGGREGATORS, last, "NumpyBackend")
+    return behind_guards(description, make(last, context))
 
 
-def _zeroing(settings: Zeroing, layout: Layout) -> Aggregator:
-    """A delta whose norm exceeds the bound becomes zero."""
-    inner = make_aggregator(settings.inner, layout)
-    return partial(_bound_norms, settings, lambda delta, factor: np.zeros_like(delta), inner)
+def behind_guards(description: aggregators.Aggregator, aggregator: Aggregator) -> Aggregator:
+    """`aggregator`, inside the zeroing and clipping of `description`."""
+    *guards, _ = aggregators.parts(description)
+    for guard in reversed(guards):
+        too_long = implementation(GUARDS, guard, "NumpyBackend")
+        aggregator = partial(_bound_norms, guard, too_long, aggregator)
+    return aggregator
 
 
 def _bound_norms(
@@ -65,28 +75,10 @@ def _bound_norms(
             yield too_long(delta, bound / norm) if norm > bound else delta, weight
 
     delta, estimates, inner_measurements = inner(estimates, bounded())
-    estimates = _track(settings, estimates, norms)
+    estimates = track(settings, estimates, norms)
     measured = bound, sum(norm > bound for norm in norms)
     measurements = dict(zip(settings.measurements, measured, strict=True))
     return Aggregate(delta, estimates, {**measurements, **inner_measurements})
-
-
-def bound_of(settings: Bounded, estimates: Estimates) -> float:
-    limit = settings.norm
-    if not isinstance(limit, AdaptiveNorm):
-        return limit
-    return estimates[settings.name] * limit.multiplier + limit.increment
-
-
-def _track(settings: Bounded, estimates: Estimates, norms: list[float]) -> Estimates:
-    """E ← E·exp(−η·(share of norms ≤ E − target)) (Andrew et al. 2021). Without norms, E stays."""
-    limit = settings.norm
-    if not (isinstance(limit, AdaptiveNorm) and norms):
-        return estimates
-    estimate = estimates[settings.name]
-    below = sum(norm <= estimate for norm in norms) / len(norms)
-    estimate *= math.exp(-limit.learning_rate * (below - limit.target_quantile))
-    return {**estimates, settings.name: estimate}
 
 
 def _secure_mean(settings: SecureMean, estimates: Estimates, deltas: WeightedDeltas) -> Aggregate:
@@ -110,7 +102,7 @@ def _secure_mean(settings: SecureMean, estimates: Estimates, deltas: WeightedDel
     norms = [max(high, -low) for high, low in zip(highest, lowest, strict=True)]
     measured = bound, sum(high > bound for high in highest), sum(low < -bound for low in lowest)
     measurements = dict(zip(settings.measurements, measured, strict=True))
-    return Aggregate(mean, _track(settings, estimates, norms), measurements)
+    return Aggregate(mean, track(settings, estimates, norms), measurements)
 
 
 def _rounded(values: Array | float, low: float, high: float) -> Any:
@@ -136,12 +128,21 @@ def _mean_of_middle(
     return Aggregate(result, estimates, {})
 
 
-def _median(settings: Median, layout: Layout) -> Aggregator:
+def _median(settings: Median, context: Context) -> Aggregator:
     return partial(_mean_of_middle, lambda n: (n - 1) // 2)
 
 
-def _trimmed_mean(settings: TrimmedMean, layout: Layout) -> Aggregator:
+def _trimmed_mean(settings: TrimmedMean, context: Context) -> Aggregator:
     return partial(_mean_of_middle, lambda n: int(settings.fraction * n))
+
+
+def _gaussian_dp(settings: GaussianDP, context: Context) -> Aggregator:
+    return partial(private_mean, settings, context.layout, context.round)
+
+
+def _quantized(settings: Quantized, context: Context) -> Aggregator:
+    seed = seeds.derive(context.seed, context.round, "rounding")
+    return partial(quantized_mean, settings, context.layout, seed)
 
 
 def _apply_rule(
@@ -157,11 +158,17 @@ def _apply_rule(
     return Aggregate(layout.pack(checked), estimates, {})
 
 
-AGGREGATORS: dict[type, Callable[[Any, Layout], Aggregator]] = {
-    Mean: lambda settings, layout: fedavg.mean,
+AGGREGATORS: dict[type, Callable[[Any, Context], Aggregator]] = {
+    Mean: lambda settings, context: fedavg.mean,
     Median: _median,
     TrimmedMean: _trimmed_mean,
-    SecureMean: lambda settings, layout: partial(_secure_mean, settings),
-    Clipping: _clipping,
-    Zeroing: _zeroing,
+    SecureMean: lambda settings, context: partial(_secure_mean, settings),
+    GaussianDP: _gaussian_dp,
+    Quantized: _quantized,
+}
+
+# What each makes of a delta over its bound, given bound/norm.
+GUARDS: dict[type, Callable[[Array, float], Array]] = {
+    Clipping: lambda delta, factor: delta * factor,
+    Zeroing: lambda delta, factor: np.zeros_like(delta),
 }

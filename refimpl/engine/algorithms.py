@@ -12,7 +12,7 @@ from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.recipes import FedAvg, FedProx, FedSGD, MimeLite, Recipe
 from refimpl.descriptions.schedules import PerBatch
 from refimpl.engine import fedavg
-from refimpl.engine.aggregators import make_aggregator
+from refimpl.engine.aggregators import Context, make_aggregator
 from refimpl.engine.conventions import apply_conventions
 from refimpl.engine.external import ExternalObjective
 from refimpl.engine.fedavg import Broadcast, LocalStep, Round, Upload, WeightedMean
@@ -48,7 +48,7 @@ def plan_round(recipe: Recipe, objective: Objective, state: State) -> Round:
     round = Round(
         state,
         broadcast,
-        make_aggregator(recipe.aggregator, layout),
+        make_aggregator(recipe.aggregator, Context(layout, recipe.seed, state.round)),
         Optimizer.of(recipe.server_optimizer, layout),
         client_rate,
         rate_at(recipe.server_optimizer.learning_rate, state.server_optimizer.steps),

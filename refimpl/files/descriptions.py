@@ -60,7 +60,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {**_CLASSES, "ExternalModel": _external
 
 
 def to_json(description: Any) -> Any:
-    """Dicts, lists, text and finite numbers.
+    """Dicts, lists, text and finite numbers. A field that `repr` hides is secret, and left out.
 
     >>> from refimpl import RMSprop
     >>> to_json(RMSprop(0.1))
@@ -68,7 +68,7 @@ def to_json(description: Any) -> Any:
     """
     kind = type(description)
     if _CLASSES.get(kind.__name__) is kind:
-        fields = (field.name for field in dataclasses.fields(description))
+        fields = (field.name for field in dataclasses.fields(description) if field.repr)
         return {"class": kind.__name__} | {f: to_json(getattr(description, f)) for f in fields}
     if isinstance(description, ExternalModel):
         arrays = [[name, a.shape, a.dtype.name] for name, a in description.weights.items()]

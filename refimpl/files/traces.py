@@ -4,7 +4,7 @@ Format 2. The header holds `recipe`, `first_round`, `framework`, `initial`, `sta
 `data`. A weight set is a list of [name, member].
 
 `state`   null, or the `estimates` and each optimizer's `steps` and `slots` before the first round
-a round   `weights`, `figures`, `has_data` and `clients`
+a round   `weights`, `figures`, `has_data`, `clients` and, if recorded, the `state` after it
 a client  an `id`; if recorded, the index of its `data`, its `delta`, its `upload` and `examples`
 data i    the `rows` of each batch. Those batches, joined, are the members `y/i` and `x/i`; or, if
           x is a mapping with the keys `fields`, `x/i/0` and so on. Where batches differ in more
@@ -47,6 +47,7 @@ class RecordedRound:
     figures: Mapping[str, float] = field(default_factory=dict)  # rates and metrics, by name
     uploads: Mapping[Hashable, Weights] | None = None  # each client's trained weights
     examples: Mapping[Hashable, float] = field(default_factory=dict)  # the count sent with them
+    state: State | None = None  # the server's after the round, without its weights
 
     @property
     def clients(self) -> list[Hashable]:
@@ -90,19 +91,23 @@ def write_trace(path: FilePath, record: Record) -> None:
     def optimizer(state: OptimizerState) -> dict[str, Any]:
         return {"steps": state.steps, "slots": {n: listed(it) for n, it in state.slots.items()}}
 
-    state = record.initial_state
+    def server(state: State | None) -> dict[str, Any] | None:
+        if state is None:
+            return None
+        estimates = {name: float(it) for name, it in state.estimates.items()}
+        return {"estimates": estimates} | {n: optimizer(getattr(state, n)) for n in _OPTIMIZERS}
+
     header = {
         "recipe": to_json(record.recipe),
         "first_round": record.first_round,
         "framework": record.framework,
         "initial": listed(record.initial_weights),
-        "state": state
-        and {"estimates": {name: float(it) for name, it in state.estimates.items()}}
-        | {name: optimizer(getattr(state, name)) for name in _OPTIMIZERS},
+        "state": server(record.initial_state),
         "rounds": [
             {
                 "weights": listed(recorded.weights),
                 "figures": recorded.figures,
+                "state": server(recorded.state),
                 "has_data": recorded.cohort is not None,
                 "clients": [client(recorded, name) for name in recorded.clients],
             }
@@ -164,6 +169,13 @@ def read_trace(path: FilePath) -> Record:
         slots = {name: weights(listed) for name, listed in entry["slots"].items()}
         return OptimizerState(check_count(f"{path}, steps", entry["steps"], 0), slots)
 
+    def server(entry: Any, round: int = 0) -> State | None:
+        if not entry:
+            return None
+        estimates = {name: float(value) for name, value in entry["estimates"].items()}
+        own, base = (optimizer(entry[name]) for name in _OPTIMIZERS)
+        return State(Weights({}), round, own, base, estimates)
+
     def recorded(part: Any) -> RecordedRound:
         clients = part["clients"]
         has_data = part.get("has_data", True)
@@ -177,6 +189,7 @@ def read_trace(path: FilePath) -> Record:
             if uploading or not clients
             else None,
             {c["id"]: check_number(f"{path}, examples", c["examples"]) for c in uploading},
+            server(part.get("state")),
         )
 
     with reporting_damage(path, "a whole trace"):
@@ -190,11 +203,7 @@ def read_trace(path: FilePath) -> Record:
         if header["recipe"]:
             recipe = check_recipe_or_server(from_json(header["recipe"], f"{path}, recipe"))
         first = check_count(f"{path}, first_round", header["first_round"], 0)
-        state = None
-        if entry := header.get("state"):
-            estimates = {name: float(value) for name, value in entry["estimates"].items()}
-            server, base = (optimizer(entry[name]) for name in _OPTIMIZERS)
-            state = State(Weights({}), first, server, base, estimates)
+        state = server(header.get("state"), first)
         framework = header.get("framework") and str(header["framework"])
         return Record(weights(header["initial"]), recipe, first, state, framework, rounds)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refimpl.descriptions.aggregators import Mean, initial_estimates, parts, users_rule
+from refimpl.descriptions.aggregators import Mean, initial_estimates, innermost, users_rule
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.layers import BatchNormalization
 from refimpl.descriptions.recipes import Recipe
@@ -66,8 +66,7 @@ class Limits:
 
 def _ignores_empty_clients(recipe: Recipe) -> bool:
     """Whether one counts in a plain mean, a median or a quantile of norms is a convention."""
-    *_, innermost = parts(recipe.aggregator)
-    is_weighted = recipe.weighting == "examples" and isinstance(innermost, Mean)
+    is_weighted = recipe.weighting == "examples" and isinstance(innermost(recipe.aggregator), Mean)
     return is_weighted and not initial_estimates(recipe.aggregator)
 
 

@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import OptimizerState, State
+from refimpl.descriptions.aggregators import Clipping, GaussianDP, SecureMean, Zeroing
 from refimpl.weight_reading.holders import unpack
 from refimpl.weights import Weights
 
 _SLOTS = ("accumulator", "preconditioner")
 _COUNTERS = ("step", "round_num")
-_BOUNDS = ("clipping", "zeroing")
+_BOUNDS = {
+    "clipping_norm": Clipping.name,
+    "zeroing_norm": Zeroing.name,
+    "query_state": GaussianDP.name,
+}
 
 
 def read_server_state(where: str, holder: Any) -> State | None:
@@ -33,12 +38,12 @@ def read_server_state(where: str, holder: Any) -> State | None:
     work = holder.client_work
     counter = work[0] if type(work) in (tuple, list) and work else work
     rounds = int(counter) if isinstance(counter, Integral) else max(server.steps, base.steps)
-    return State(Weights({}), rounds, server, base, _estimates(holder.aggregator))
+    return State(Weights({}), rounds, server, base, read_estimates(holder.aggregator))
 
 
 def read_parts(where: str, nested: Any) -> State | None:
     """What a state of the user's own holds under TFF's names. None if nothing."""
-    server, estimates = _tff_optimizer(where, nested), _estimates(nested)
+    server, estimates = _tff_optimizer(where, nested), read_estimates(nested)
     if not (server.steps or server.slots or estimates):
         return None
     return State(Weights({}), server.steps, server, estimates=estimates)
@@ -53,18 +58,17 @@ def has_begun(state: State) -> bool:
     return state.round > 0 or any(len(set(each)) > 1 for each in values) or any(adapted)
 
 
-def _estimates(aggregator: Any) -> dict[str, float]:
-    parts = _fields(aggregator)
-    estimates = {
-        name: float(estimate)
-        for name in _BOUNDS
-        if (estimate := _fields(parts.get(f"{name}_norm")).get("current_estimate")) is not None
-    }
-    # A secure sum's has no name, and lies innermost. So does a DP query's, which is not ours.
-    held = [part for name, part in _named_parts(aggregator) if name == "current_estimate"]
-    if len(held) > len(estimates) and "query_state" not in parts:
-        estimates["secure"] = float(held[-1])
-    return estimates
+def read_estimates(aggregator_state: Any) -> dict[str, float]:
+    """Of the adaptive bounds in a TFF aggregator's state."""
+    parts = _parts(aggregator_state)
+    return {name: float(part) for path, part in parts if (name := estimate_at(path))}
+
+
+def estimate_at(path: tuple[Any, ...]) -> str | None:
+    """Whose estimate lies at this place in TFF's state, if any. A secure sum's has no name."""
+    if path[-1:] != ("current_estimate",):
+        return None
+    return next((name for part, name in _BOUNDS.items() if part in path), SecureMean.name)
 
 
 def _tff_optimizer(where: str, part: Any) -> OptimizerState:
@@ -84,10 +88,11 @@ def _optimizer(where: str, steps: int, slots: Mapping[str, Any]) -> OptimizerSta
 
 def _fields(nested: Any) -> dict[str, Any]:
     """Every named part, however deep. Wrappers, such as a schedule, nest an optimizer's state."""
-    return dict(_named_parts(nested))
+    return {path[-1]: part for path, part in _parts(nested)}
 
 
-def _named_parts(nested: Any) -> Iterator[tuple[str, Any]]:
+def _parts(nested: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each named part, with the names that lead to it."""
     nested = nested._asdict() if hasattr(nested, "_asdict") else nested
     if hasattr(nested, "__attrs_attrs__"):
         nested = {field.name: getattr(nested, field.name) for field in nested.__attrs_attrs__}
@@ -95,8 +100,8 @@ def _named_parts(nested: Any) -> Iterator[tuple[str, Any]]:
         nested = {name: getattr(nested, name) for name in nested.__dataclass_fields__}
     if isinstance(nested, Mapping):
         for name, part in nested.items():
-            yield name, part
-            yield from () if name in _SLOTS else _named_parts(part)
+            yield (*path, name), part
+            yield from () if name in _SLOTS else _parts(part, (*path, name))
     elif isinstance(nested, list | tuple):
         for part in nested:
-            yield from _named_parts(part)
+            yield from _parts(part, path)

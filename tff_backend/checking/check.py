@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 import refimpl
 from refimpl.backend import State
 from refimpl.checking.check.trace import Trace
-from refimpl.descriptions.aggregators import initial_estimates
+from refimpl.descriptions.aggregators import initial_estimates, is_noisy
 from refimpl.descriptions.recipes import Recipe
 from refimpl.errors import InputError
 from refimpl.files.traces import RecordedRound
@@ -80,6 +80,7 @@ def check(
             rate=rate,
             deltas=deltas,
             optimizer_state=optimizer_state,
+            with_states=is_noisy(draft.aggregator),
         )
         if not trace.rounds:
             hint = "Give one cohort for each round, as in [datasets] * 3."

@@ -10,7 +10,9 @@ from refimpl.descriptions.aggregators import (
     AdaptiveNorm,
     Aggregator,
     Clipping,
+    GaussianDP,
     Mean,
+    Quantized,
     SecureMean,
     Zeroing,
 )
@@ -32,6 +34,8 @@ def read_aggregator(given: Any) -> tuple[Aggregator, bool]:
         return _read_mean(given, name), name == "UnweightedMeanFactory"
     if name == "_UnweightedAsWeightedFactory":
         return read_aggregator(given._factory)
+    if name == "DifferentiallyPrivateFactory":
+        return _read_private(given), True
     # TFF defines its wrappers inside functions, so their settings are in closures.
     if name.endswith("WrappedFactory") and "inner_agg_factory" in _closure(given.create):
         return read_aggregator(_closure(given.create)["inner_agg_factory"])  # it only measures
@@ -45,10 +49,17 @@ def read_aggregator(given: Any) -> tuple[Aggregator, bool]:
     return Clipping(norm, inner), unweighted
 
 
-def _read_mean(given: Any, name: str) -> Mean | SecureMean:
+def _read_mean(given: Any, name: str) -> Mean | SecureMean | Quantized:
     weighted = name == "MeanFactory"
     values = given._value_sum_factory
     weights = given._weight_sum_factory if weighted else given._count_sum_factory
+    if "DistributedDp" in type(values).__name__:
+        raise _no_twin("distributed DP")
+    if (
+        type(values) is tff.aggregators.EncodedSumFactory
+        and type(weights) is tff.aggregators.SumFactory
+    ):
+        return _read_quantized(values)
     is_secure = type(values) is type(weights) is tff.aggregators.SecureSumFactory
     expected = type(values) if is_secure else tff.aggregators.SumFactory
     for setting, value in vars(given).items():
@@ -65,6 +76,49 @@ def _read_mean(given: Any, name: str) -> Mean | SecureMean:
     bound = values._upper_bound_threshold
     is_process = isinstance(bound, tff.templates.EstimationProcess)
     return SecureMean(_read_norm(bound) if is_process else float(bound), weighted)
+
+
+def _read_quantized(factory: Any) -> Quantized:
+    if "quantize_above_threshold" not in getattr(factory._encoder_fn, "__qualname__", ""):
+        raise _no_twin("an EncodedSumFactory with an encoder of your own")
+    settings = _closure(factory._encoder_fn)
+    if settings["kwargs"].get("min_max") is not None:
+        raise _no_twin("quantization within a fixed min_max")
+    stochastic = settings["kwargs"].get("stochastic", True)
+    return Quantized(settings["quantization_bits"], settings["threshold"], stochastic=stochastic)
+
+
+def _read_private(factory: Any) -> GaussianDP:
+    query = getattr(factory._query, "_numerator", factory._query)
+    kind = type(query).__name__
+    if "Tree" in kind or kind == "RestartQuery":
+        raise _no_twin("tree aggregation (DP-FTRL), whose noise is correlated between rounds")
+    if type(factory._record_aggregation_factory) is not tff.aggregators.SumFactory:
+        raise _no_twin("DP over another sum than SumFactory")
+    if type(factory._query).__name__ != "NormalizedQuery":
+        raise _no_twin(f"DP with a {kind} that is not normalized")
+    count = float(factory._query._denominator)
+    if kind == "GaussianSumQuery":
+        return GaussianDP(
+            _as_typed(query._stddev / query._l2_norm_clip), count, query._l2_norm_clip
+        )
+    if kind != "QuantileAdaptiveClipSumQuery":
+        raise _no_twin(f"DP with a {kind}")
+
+    quantile = query._quantile_estimator_query
+    counting = quantile._below_estimate_query
+    if not quantile._geometric_update or counting._denominator != count:
+        raise _no_twin("a bound that does not adapt as gaussian_adaptive's does")
+    clip = AdaptiveNorm(
+        quantile._initial_estimate, quantile._target_quantile, quantile._learning_rate
+    )
+    on_sum, on_count = query._noise_multiplier, counting._numerator._stddev
+    if not (on_sum or on_count):
+        return GaussianDP(0.0, count, clip)
+    if not (on_sum and on_count):
+        raise _no_twin("noise on only one of the sum and the count")
+    multiplier = _as_typed((on_sum**-2 + (2 * on_count) ** -2) ** -0.5)
+    return GaussianDP(multiplier, count, clip, clipped_count_stddev=on_count)
 
 
 def _closure(function: Any) -> dict[str, Any]:
@@ -104,6 +158,6 @@ def _as_typed(value: Any) -> float:
 
 
 def _no_twin(found: str) -> InputError:
-    expected = "TFF's mean, clipping, zeroing, robust or secure aggregator"
+    expected = "TFF's mean, clipping, zeroing, secure, quantizing or Gaussian DP aggregator"
     hint = "Pass the refimpl aggregator that it should equal, or a function (deltas, weights)."
     return InputError("aggregator", expected, found, hint)

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from refimpl.checking.check import advice, caveats, thresholds
+from refimpl.checking.check.across_rounds import MaskEvidence, with_noise_pooled
 from refimpl.checking.check.causes import direct
+from refimpl.checking.check.causes.noise import name_noise_faults
 from refimpl.checking.check.examiner import Examiner, Finding
 from refimpl.checking.check.layer_gap import Probe, first_layer_gap
 from refimpl.checking.check.preparation import prepare
@@ -72,6 +74,10 @@ def check(
         examiner = Examiner(each, strict, thorough)
         with engine_settings():
             examined, found = _examine(examiner)
+            if _needs_a_closer_look(examiner):
+                examiner = Examiner(each, strict, thorough, allow_ties=True)
+                examined, found = _examine(examiner)
+            noise = audited.report() if (audited := examiner.noise) else None
         for part in examined:
             parts.setdefault(part.round, []).append(part)
         causes += found
@@ -94,7 +100,16 @@ def check(
         tuple(dict.fromkeys([*notes, *caveats.remarks(rounds)])),
         tuple(caveats.unobserved(runs, rounds, start_weights is not None)),
         halves,
+        noise,
     )
+
+
+def _needs_a_closer_look(examiner: Examiner) -> bool:
+    """Ties that no single round shows beside its noise can still add up over many."""
+    noise = examiner.noise
+    if not noise or examiner.run.half or any(each.failures for each in noise.audits.values()):
+        return False
+    return any(failure.topic != "reuse" for failure in noise.failures)
 
 
 def _examine(examiner: Examiner) -> tuple[list[RoundCheck], CausesByRound]:
@@ -102,6 +117,7 @@ def _examine(examiner: Examiner) -> tuple[list[RoundCheck], CausesByRound]:
     rounds: list[RoundCheck] = []
     causes: CausesByRound = []
     unexplained_start = None
+    masks = MaskEvidence()
     for index in _with_progress_bar(run.indices):
         number = run.trace.first_round + index
         if cause := direct.non_finite(run.weights(index)):
@@ -110,6 +126,7 @@ def _examine(examiner: Examiner) -> tuple[list[RoundCheck], CausesByRound]:
             continue
         outcome = examiner.examine(index)
         rounds.append(describe_round(outcome, run))
+        masks.add(number, outcome.judgement)
         causes += [(number, cause) for cause in outcome.causes]
         is_unexplained = rounds[-1].verdict == "mismatch" and not (causes or outcome.explained)
         if index == 0 and is_unexplained and run.half != "server":
@@ -125,6 +142,14 @@ def _examine(examiner: Examiner) -> tuple[list[RoundCheck], CausesByRound]:
             causes += _causes_of(finding, examiner.notes)
     causes = direct.without_consequences(causes)
 
+    if (noise := examiner.noise) and not examiner.findings:
+        rounds = with_noise_pooled(rounds, noise)
+        named, notes = name_noise_faults(noise, trains=run.half != "server")
+        wrong = {each.round for each in rounds if each.verdict == "mismatch"}
+        causes += [(number, cause) for cause in named for number in sorted(wrong)]
+        examiner.notes += notes
+    if not causes:
+        rounds = masks.weighed(rounds)
     kinds: dict[int, tuple[str, ...]] = {}
     for number, cause in causes:
         kinds[number] = (*kinds.get(number, ()), cause.kind)
@@ -182,8 +207,9 @@ def _merged(causes: CausesByRound) -> Iterator[Cause]:
 def _verdict(rounds: Sequence[RoundCheck]) -> Verdict:
     verdict = worst_verdict(each.verdict for each in rounds)
     # A mistake in a program shows in the rounds that can tell, so a few that cannot do no harm.
-    unclear = sum(each.verdict == "inconclusive" for each in rounds)
-    if verdict == "inconclusive" and unclear < thresholds.UNCLEAR_ROUNDS * len(rounds):
+    unclear = [each for each in rounds if each.verdict == "inconclusive"]
+    are_few = len(unclear) < thresholds.UNCLEAR_ROUNDS * len(rounds)
+    if verdict == "inconclusive" and are_few and not any(each.differences for each in unclear):
         verdict = "consistent"
     # A run in which nothing trains would match any recipe, so it does not pass.
     moved = any(gap.update > gap.allowance for each in rounds for gap in each.tensors)

@@ -6,17 +6,21 @@ from dataclasses import dataclass, field, replace
 from refimpl.backend import State
 from refimpl.checking.check import hints, thresholds
 from refimpl.checking.check.causes import direct
+from refimpl.checking.check.causes.noise import name_noise_faults
 from refimpl.checking.check.causes.search import CauseSearch, Explanation
 from refimpl.checking.check.conventions import Conventions
 from refimpl.checking.check.counts import judge_counts
+from refimpl.checking.check.noise import RunNoise
 from refimpl.checking.check.run import Half, PastRound, Run
 from refimpl.checking.check.server_state import ServerHistory, state_after
 from refimpl.checking.findings import Cause
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.allowances import Sizes
+from refimpl.checking.judge.noise.audit import Audit
 from refimpl.checking.judge.replay import Replay, Target, run_replay
 from refimpl.checking.judge.variant import Variant
-from refimpl.checking.judge.verdict import Judgement, judge, judge_exactly
+from refimpl.checking.judge.verdict import Judgement, has_noise, judge, judge_exactly
+from refimpl.descriptions.aggregators import GaussianDP, Quantized, innermost, is_noisy
 
 _FLOAT32_SIZED = (
     "The gap is of the size of float32 rounding, so part of this float64 run may be computed in "
@@ -41,7 +45,7 @@ class Outcome:
 
     @property
     def closest(self) -> Replay:
-        return self.explained or self.judgement.replay
+        return self.explained or self.judgement.with_noise or self.judgement.replay
 
 
 @dataclass
@@ -54,8 +58,10 @@ class Finding:
 
 
 class Examiner:
-    def __init__(self, run: Run, strict: bool, thorough: bool) -> None:
+    def __init__(self, run: Run, strict: bool, thorough: bool, allow_ties: bool = False) -> None:
+        """With `allow_ties`, every noisy round gets an ensemble, and not only one that fails."""
         self.run = run
+        self.allow_ties = allow_ties
         self.strict = strict and run.recipe.model.dtype == "float64"
         self.conventions = Conventions(run, strict)
         self.findings: list[Finding] = []
@@ -67,6 +73,17 @@ class Examiner:
         self.state: State | None = None
         self.earlier_errors: Sizes = {}
         self.history = ServerHistory()
+        self.bound_doubt = (1.0, 1.0)
+        self.audits: dict[int, Audit] = {}  # by round
+
+    @property
+    def noise(self) -> RunNoise | None:
+        return self._noise_of(self.audits) if self.audits else None
+
+    def _noise_of(self, audits: dict[int, Audit]) -> RunNoise:
+        settings = innermost(self.run.recipe.aggregator)
+        assert isinstance(settings, GaussianDP | Quantized)
+        return RunNoise(settings, audits)
 
     def examine(self, index: int) -> Outcome:
         """Rounds must come in order."""
@@ -85,13 +102,20 @@ class Examiner:
         if not _has_the_same_parts(closest.result.state, own.result.state):
             closest, right = own, False
         self.state = state_after(closest, follow=right)
+        if audit := outcome.judgement.audit:
+            self.audits[own.variant.state.round] = audit
+            if audit.next_range:
+                low, high = audit.next_range
+                estimates = {**self.state.estimates, GaussianDP.name: (low * high) ** 0.5}
+                self.state = replace(self.state, estimates=estimates)
+                self.bound_doubt = (low / high) ** 0.5, (high / low) ** 0.5
         if self.run.has_server_state:
             self.earlier_errors = closest.mean_errors
             self.history.add(closest, follow=right)
         return self._with_counts(self._with_figures(outcome, index))
 
     def _judge(self, replay: Replay, same_masks: bool = False) -> Judgement:
-        if replay.target.fixed:
+        if replay.target.fixed and not has_noise(replay):
             return judge_exactly(replay)
         state, fresh = replay.variant.state, self.run.fresh
         # A mistake may give the optimizer more arrays than the earlier rounds had slots for.
@@ -104,14 +128,21 @@ class Examiner:
     def _examine_arrays(self, variant: Variant) -> Outcome:
         index = self.run.index_of(variant)
         # After a finding the deltas will probably be needed, so they are not made twice.
-        keeps = self.run.has_deltas(index) or self.findings
+        keeps = self.run.has_deltas(index) or self.findings or is_noisy(variant.recipe.aggregator)
         uploads = list(variant.uploads()) if keeps else None
         observed = self.run.arrays(
             variant, uploads if uploads and self.run.has_deltas(index) else ()
         )
-        target = Target(observed, self.strict, earlier_errors=self.earlier_errors)
+        target = Target(
+            observed,
+            self.strict,
+            earlier_errors=self.earlier_errors,
+            clues=self.run.clues(index),
+            bound_doubt=self.bound_doubt,
+            allow_ties=self.allow_ties,
+        )
         replay = run_replay(variant, target, uploads)
-        if replay.matches:
+        if not has_noise(replay) and replay.matches:
             return Outcome(judge_exactly(replay))
         if cause := direct.non_finite(observed.weights) or direct.not_moving(self.run, replay):
             return Outcome(judge_exactly(replay), (cause,))
@@ -126,7 +157,10 @@ class Examiner:
         # An earlier finding that reproduces this round too saves the cost of an ensemble.
         if outcome := self._repeat_exactly(replay):
             return outcome
-        judgement = self._judge_with_conventions(replay)
+        audited = self._judge(replay) if has_noise(replay) else None
+        if audited and (audited.verdict != "mismatch" or self._is_a_fault_of_the_noise(audited)):
+            return Outcome(audited)
+        judgement = self._judge_with_conventions(replay, audited)
         if judgement.verdict == "mismatch" and not judgement.weights_differ:
             # An upload is no mere record: it is what the client did.
             return Outcome(
@@ -139,16 +173,23 @@ class Examiner:
         self.searches_left = thresholds.FRUITLESS_SEARCHES
         return Outcome(judgement)
 
-    def _judge_with_conventions(self, replay: Replay) -> Judgement:
+    def _is_a_fault_of_the_noise(self, judgement: Judgement) -> bool:
+        """Such a fault is named at the end, from all the rounds together."""
+        if not (judgement.audit and judgement.audit.failures):
+            return False
+        alone = self._noise_of({judgement.replay.variant.state.round: judgement.audit})
+        causes, notes = name_noise_faults(alone, judgement.replay.variant.trains)
+        return bool(causes or notes or judgement.replay.matches or judgement.audit.doubt != (1, 1))
+
+    def _judge_with_conventions(self, replay: Replay, own: Judgement | None) -> Judgement:
         """One is adopted if the round passes with it, and if that is more than chance."""
         closer, conventions = (
             self.conventions.closer(replay) if self.searches_left else (replay, [])
         )
         if not conventions:
-            return self._judge(replay)
-        own = None
+            return own or self._judge(replay)
         if not closer.matches and any(each.steers for each in conventions):
-            own = self._judge(replay)
+            own = own or self._judge(replay)
         if own and not own.weights_differ:
             return own
         if (judgement := self._judge(closer)).weights_differ:
@@ -160,7 +201,7 @@ class Examiner:
         if not self.findings or not (latest := self.findings[-1]).explanations[0].exact:
             return None
         judgement = judge_exactly(replay)
-        if replay.weights_match:
+        if replay.weights_match or has_noise(replay):
             return None
         found = self.search.repeat(self.search.root(judgement), latest.explanations, exactly=True)
         return self._record(judgement, found, continues=latest) if found else None

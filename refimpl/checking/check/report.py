@@ -6,11 +6,12 @@ from typing import Any
 
 from refimpl.checking.check.causes.fitting import same_number
 from refimpl.checking.check.layer_gap import LayerGap
+from refimpl.checking.check.noise import NoiseReport
 from refimpl.checking.check.round_check import ClientShare, RoundCheck
 from refimpl.checking.check.run import Half
 from refimpl.checking.findings import Cause, Report
 from refimpl.checking.judge.gaps import TensorGap
-from refimpl.checking.judge.verdict import MASKS, PASSING, Verdict
+from refimpl.checking.judge.verdict import MASKS, NOISE, PASSING, Verdict
 from refimpl.text import listing, percentage, plural
 
 _ROWS = 12  # in each table; the report's fields hold all
@@ -68,6 +69,7 @@ class CheckReport(Report):
     notes: tuple[str, ...]
     unobserved: tuple[str, ...]
     halves: Mapping[Half, Verdict] = field(default_factory=dict)  # if the trace has uploads
+    noise: NoiseReport | None = None  # if the recipe's aggregator draws any
 
     passing = PASSING
 
@@ -93,10 +95,11 @@ class CheckReport(Report):
             f"round {first.round} is the first to differ, in the {first.quantity}{whose}: "
             f"{first.tensor} is off by {first.gap:.2g}, and {first.allowance:.2g} is allowed."
         )
-        if first.quantity == "weights" and off.varies == MASKS:
+        if first.quantity == "weights" and off.varies in (MASKS, NOISE):
+            what = "Dropout's masks explain" if off.varies == MASKS else "the noise explains"
             text = (
-                f"round {first.round} is the first to differ, by more than Dropout's masks "
-                f"explain: {off.differences[0]}."
+                f"round {first.round} is the first to differ, by more than {what}: "
+                f"{off.differences[0]}."
             )
         if first.layer:
             text += f" The live model first parts from the reference in the {first.layer.quantity}"
@@ -113,7 +116,7 @@ class CheckReport(Report):
         error = max(each.smallest_error or 0.0 for each in self.rounds if each.verdict in PASSING)
         text = (
             f"{len(tested)} of {count} cannot be replayed exactly, because of {varies}. Each "
-            "passes the tests against replays that vary in that way."
+            "passes the tests against that variation."
         )
         if error:
             text += f" They would very likely have caught an error of {percentage(error)} in the"
@@ -127,6 +130,7 @@ class CheckReport(Report):
         off = next((r for r in self.rounds if r.verdict == self.verdict and not self.ok), None)
         blocks = [
             _sentences("Why no conclusion", list(reasons)),
+            _sentences("Noise", list(self.noise.sentences()) if self.noise else []),
             self._rounds_table(off),
             *(_tables_of(off) if off else ()),
             _sentences("Notes", self.notes),

@@ -13,9 +13,10 @@ from refimpl.batch_checks import check_batches
 from refimpl.checking.check import thresholds
 from refimpl.checking.check.recorded import Reader
 from refimpl.checking.check.trace import Trace
+from refimpl.checking.judge.noise.audit import NEXT_BOUND
 from refimpl.checking.judge.observation import Observation, Quantity, tensors
 from refimpl.checking.judge.variant import Variant
-from refimpl.descriptions.aggregators import Mean
+from refimpl.descriptions.aggregators import GaussianDP, Mean, is_noisy
 from refimpl.descriptions.optimizers import SGD
 from refimpl.descriptions.recipes import FedAvg, Recipe
 from refimpl.engine.backend import NumpyBackend
@@ -187,6 +188,28 @@ class Run:
             if parameter not in self.recipe.moving:  # clients may track what the server ignores
                 delta[layout.slices[parameter.name]] = 0
         return layout.unpack(start - delta)
+
+    def clues(self, index: int) -> dict[Quantity, Array]:
+        """The server's recorded state after the round, which shows a noisy aggregator's noise."""
+        state = self.trace.rounds[index].state
+        if state is None or not is_noisy(self.recipe.aggregator):
+            return {}
+        clues = {}
+        if GaussianDP.name in state.estimates:
+            clues[NEXT_BOUND] = np.array([state.estimates[GaussianDP.name]])
+        # A slot shows a round's aggregate only beside the slot that the round began with.
+        if index < self._rounds_with_slots:
+            for slot, arrays in self.reader.in_models_layout(state).server_optimizer.slots.items():
+                clues |= tensors(slot, arrays, "server_optimizer")  # type: ignore[arg-type]
+        return clues
+
+    @functools.cached_property
+    def _rounds_with_slots(self) -> int:
+        rounds = self.trace.rounds
+        lacking = (
+            i for i, it in enumerate(rounds) if not (it.state and it.state.server_optimizer.slots)
+        )
+        return next(lacking, len(rounds))
 
     def figures(self, index: int) -> Observation:
         """The recorded rates and counts that concern this half."""

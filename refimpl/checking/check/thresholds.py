@@ -3,6 +3,15 @@
 # A run is inconclusive if at least this share of its rounds is.
 UNCLEAR_ROUNDS = 0.5
 
+# A run leans towards a plain mean if its rounds do by LEANING deviations on average, and together
+# by POOLED_LEANING. A round counts for at most MOST_LEANING, so that one swing cannot decide.
+LEANING = 3.0
+POOLED_LEANING = 5.2
+MOST_LEANING = 6.0
+
+# One round, or fewer than this share of them, may fail by a rare mask alone.
+FEW_SWINGS = 0.1
+
 # An ExternalModel draws random numbers if two gradients of one batch differ by this share.
 RANDOM_GRADIENT = 1e-3
 
@@ -96,6 +105,35 @@ SAME_NUMBER = 1e-4
 # it backwards must then recover a start that leaves this share of the update or of the leap.
 LEAP = 0.3
 INVERTED = 0.1
+
+# --- Noise ----------------------------------------------------------------------------------------
+
+# Of the intervals for the noise multiplier and the clipping bound. They are found by so many
+# halvings from so many times the measured value, and by so many ever finer grids.
+CONFIDENCE = 0.999
+HALVINGS = 30
+WIDEST_INTERVAL = 1000.0
+ZOOMS = 3
+
+# A round's noise is compared with the first round's, and with that of so many before it.
+ROUNDS_COMPARED = 32
+
+# Laplace's and the uniform distribution lie further than this from the normal one.
+LAPLACE_DISTANCE = 0.05
+
+# A suspect that would add less than this share of the clients' part changes nothing.
+NO_EFFECT = 1e-4
+
+# In twice the logarithm of a likelihood: what a fitted number must gain, and the lead that a cause
+# must have over any of another kind. The lead is odds of 100 to 1.
+NUMBER_COST = 10.0
+CLEAR_LEAD = 9.2
+
+# An answer may leave the noise's squares so many of their deviations above their mean.
+NOISE_LEFT = 3.0
+
+# Noise within this factor of its due variance has no room for a mistake in the clients' part.
+AS_DUE = 1.3
 
 # --- Notes ----------------------------------------------------------------------------------------
 

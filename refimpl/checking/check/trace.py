@@ -3,10 +3,11 @@
 import hashlib
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from refimpl.backend import Batch, ClientUpdate, Cohort
+from refimpl.backend import Batch, ClientUpdate, Cohort, State
 from refimpl.batch_checks import clients_of, copy_batches, fields_of
 from refimpl.descriptions.recipes import Recipe, Server, check_recipe_or_server
 from refimpl.errors import InputError, brief, check_count, check_number
@@ -46,10 +47,11 @@ class Trace(Record):
     ) -> None:
         self._spool = Spool()
         self._clients: dict[bytes, list[Batch]] = {}  # data that comes back is held once
-        held = read_server_state("state", initial_weights if state is None else state)
-        if state is not None and not held:
-            hint = "Pass a refimpl.State, or the state of a TFF LearningProcess."
-            raise InputError("state", "a server's state", brief(state), hint)
+        held = (
+            read_server_state("state", initial_weights)
+            if state is None
+            else _read_state("state", state)
+        )
         if first_round is None:
             first_round = held.round if held else 0
         check_number(
@@ -76,11 +78,13 @@ class Trace(Record):
         client_rate: float | None = None,
         server_rate: float | None = None,
         metrics: Mapping[str, Any] | None = None,
+        state: Any = None,
     ) -> None:
         """One round: the very batches that the clients trained on, in order, and the result.
 
         The rest is optional, and is checked too. `client_deltas` (start minus end) are a
-        list in cohort order, a mapping by id, or `ClientUpdate`s.
+        list in cohort order, a mapping by id, or `ClientUpdate`s. The server's `state` after
+        the round, refimpl's or TFF's, lets `check` see noise through an adaptive optimizer.
         """
         weights = self._kept(f"{self._where}, weights", weights_after)
         clients = self._copy_cohort(cohort)
@@ -91,7 +95,9 @@ class Trace(Record):
                 delta = delta.delta if isinstance(delta, ClientUpdate) else delta
                 deltas[client] = self._spool.keep(where, label_weights(where, delta))
         figures = _figures(metrics, client_rate, server_rate)
-        self.rounds.append(RecordedRound(clients, weights, deltas, figures))
+        self.rounds.append(
+            RecordedRound(clients, weights, deltas, figures, state=self._kept_state(state))
+        )
 
     def add_uploads(
         self,
@@ -103,6 +109,7 @@ class Trace(Record):
         client_rate: float | None = None,
         server_rate: float | None = None,
         metrics: Mapping[str, Any] | None = None,
+        state: Any = None,
     ) -> None:
         """One round as the server saw it: each client's trained weights and count, and the result.
 
@@ -124,7 +131,9 @@ class Trace(Record):
         }
         weights = self._kept(f"{where}, weights", weights_after)
         figures = _figures(metrics, client_rate, server_rate)
-        self.rounds.append(RecordedRound(clients, weights, {}, figures, uploads, counts))
+        self.rounds.append(
+            RecordedRound(clients, weights, {}, figures, uploads, counts, self._kept_state(state))
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One file that `refimpl check` reads without TensorFlow. It holds any data added."""
@@ -153,6 +162,18 @@ class Trace(Record):
         weights = _like_initial(where, label_weights(where, given), self.initial_weights)
         return self._spool.keep(where, weights)
 
+    def _kept_state(self, given: Any) -> State | None:
+        if given is None:
+            return None
+        state = _read_state(where := f"{self._where}, state", given)
+        optimizer = state.server_optimizer
+        slots = {name: self._spool.keep(where, slot) for name, slot in optimizer.slots.items()}
+        return State(
+            state.weights,
+            server_optimizer=replace(optimizer, slots=slots),
+            estimates=state.estimates,
+        )
+
     def _copy_cohort(self, cohort: Cohort) -> dict[Hashable, list[Batch]]:
         return {
             client: self._held(copy_batches(f"{self._where}, client {client!r}", batches))
@@ -166,6 +187,13 @@ class Trace(Record):
                 digest.update(f"{name}{array.dtype}{array.shape}".encode())
                 digest.update(array.tobytes())
         return self._clients.setdefault(digest.digest(), batches)
+
+
+def _read_state(where: str, given: Any) -> State:
+    if not (state := read_server_state(where, given)):
+        hint = "Pass a refimpl.State, or the state of a TFF LearningProcess."
+        raise InputError(where, "a server's state", brief(given), hint)
+    return state
 
 
 def _like_initial(where: str, weights: Weights, initial: Weights) -> Weights:

@@ -4,7 +4,7 @@ Each round is reduced to some statistics of its gap from one central replay. The
 must lie within so many standard deviations of the members'.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
@@ -16,7 +16,7 @@ from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.observation import Observation, tensors
 from refimpl.checking.judge.perturbation import Perturbation
 from refimpl.checking.judge.replay import Replay, observe, run_replay
-from refimpl.checking.judge.statistics import NO_DROPOUT, Statistic, Statistics
+from refimpl.checking.judge.statistics import NO_DROPOUT, Statistic, Statistics, counting_alike
 from refimpl.checking.judge.variant import Variant
 from refimpl.engine.fedavg import Upload
 from refimpl.weights import Array, Weights
@@ -40,8 +40,9 @@ class Ensemble:
         self.replay = replay
         self.masks = masks
         self.history = history
-        self.centre, samples = self._mean_over_masks() if masks else self._replay_and_samples()
-        self.statistics = list(Statistics(self.centre, samples, masks))
+        statistics = self._around_mean_over_masks() if masks else self._around_replay()
+        self.centre = statistics.centre
+        self.statistics = list(statistics)
         self.observed = self._measure(replay.target.observed)
         self.members: list[Array] = []
         self.squares = {name: np.zeros_like(w) for name, w in replay.result.state.weights.items()}
@@ -60,15 +61,36 @@ class Ensemble:
         excesses = self._observed_excesses(self.deviations)
         return [self.statistics[i] for i in np.argsort(-excesses) if excesses[i] > 1]
 
+    @property
+    def could_be_a_swing(self) -> bool:
+        """Whether it fails by no more than a rare mask, which no member drew, can cause."""
+        excess = self._observed_excesses(self.deviations).max()
+        return bool(self.masks and 1 < excess <= tolerances.RARE_SWING)
+
+    @property
+    def leanings(self) -> dict[Hashable, float]:
+        return self._leanings(self.observed)
+
+    def _leanings(self, measured: Array) -> dict[Hashable, float]:
+        """For each test of the weighting, how many deviations a round lies towards a plain mean."""
+        offsets = measured - np.mean(self.members, axis=0)
+        deviations = (
+            np.sign(offsets) * FINAL_DEVIATIONS * self._excesses(measured, FINAL_DEVIATIONS)
+        )
+        pairs = zip(self.statistics, deviations.tolist(), strict=True)
+        return {test.weighting: deviation for test, deviation in pairs if test.weighting}
+
     def strain(self, weights: Mapping[str, Array]) -> float:
         """At most 1 if a round that ended at these weights would be an ordinary member."""
         values = {**self.centre.expected.values, **tensors("weights", Weights(weights))}
-        excesses = self._excesses(
-            self._measure(Observation(values)), tolerances.EXPLAINED_DEVIATIONS
-        )
+        measured = self._measure(Observation(values))
+        excesses = self._excesses(measured, tolerances.EXPLAINED_DEVIATIONS)
         # A smaller update has smaller variation too, which is no fault of the answer's.
         pairs = zip(excesses, self.statistics, strict=True)
-        return max(e for e, s in pairs if s.of_weights and s.name != NO_DROPOUT)
+        worst = max(e for e, s in pairs if s.of_weights and s.name != NO_DROPOUT)
+        # A plain mean shortens the update too, so a mere factor could otherwise pass for it.
+        leaning = max(self._leanings(measured).values(), default=0.0)
+        return max(worst, leaning / tolerances.ORDINARY_DEVIATIONS)
 
     @property
     def relative_spread(self) -> float:
@@ -113,7 +135,7 @@ class Ensemble:
         count = len(self.members)
         return {name: np.sqrt(total / count) + least[name] for name, total in self.squares.items()}
 
-    def _run(self, member: int) -> tuple[Observation, list[Upload]]:
+    def _run(self, member: int) -> tuple[Observation, list[Upload], Variant]:
         perturbation = Perturbation(member, self.masks)
         variant = self.replay.variant
         if self.history and (state := self.history.state_of(perturbation)):
@@ -123,28 +145,31 @@ class Ensemble:
         result = variant.finish(uploads)
         if self.history:
             self.history.note(perturbation, self.replay.variant, result)
-        return observe(variant, result, uploads, self.replay.target), uploads
+        return observe(variant, result, uploads, self.replay.target), uploads, variant
 
-    def _replay_and_samples(self) -> tuple[Replay, list[Observation]]:
+    def _around_replay(self) -> Statistics:
         # One of each pair, since opposite errors show the same weights to be unsteady.
         members = (MOST_MEMBERS + 2 * pair for pair in range(tolerances.STEADINESS_REPLAYS))
-        return self.replay.with_uploads(), [self._run(member)[0] for member in members]
+        samples = [self._run(member)[0] for member in members]
+        return Statistics(self.replay.with_uploads(), samples, masks=False)
 
-    def _mean_over_masks(self) -> tuple[Replay, list[Observation]]:
+    def _around_mean_over_masks(self) -> Statistics:
         """A centre with little noise, and without the recipe's masks, which the run may share."""
-        sample, totals = self._run(MOST_MEMBERS)
-        samples = [sample]
-        for member in range(1, tolerances.CENTRE_REPLAYS):
-            sample, uploads = self._run(MOST_MEMBERS + member)
+        samples = []
+        counted_alike = []
+        totals: list[Upload] = []
+        for member in range(tolerances.CENTRE_REPLAYS):
+            sample, uploads, variant = self._run(MOST_MEMBERS + member)
             samples.append(sample)
-            totals = [
-                replace(a, delta=a.delta + b.delta) for a, b in zip(totals, uploads, strict=True)
-            ]
+            counted_alike.append(counting_alike(variant).finish(uploads))
+            pairs = zip(totals, uploads, strict=False)
+            totals = [replace(a, delta=a.delta + b.delta) for a, b in pairs] or uploads
         means = [replace(total, delta=total.delta / len(samples)) for total in totals]
-        return run_replay(self.replay.variant, self.replay.target, means), samples
+        centre = run_replay(self.replay.variant, self.replay.target, means)
+        return Statistics(centre, samples, True, counted_alike)
 
     def _add_member(self) -> None:
-        member, _ = self._run(len(self.members))
+        member = self._run(len(self.members))[0]
         self.members.append(self._measure(member))
         for name, w in member.weights.items():
             self.squares[name] += (w - self.centre.result.state.weights[name]) ** 2
@@ -174,6 +199,15 @@ class Ensemble:
         if not self.masks:  # members' errors are larger than real ones, so a run can lie nearer 0
             low, high = np.minimum(low, -margin), np.maximum(high, margin)
         largest = np.maximum(high, tolerances.SIZE_MULTIPLE * members.max(axis=0))
+        if self.masks:  # masks vary a size by factors, so its logarithm is nearer to normal
+            logs = np.log(np.abs(members) + floors + np.finfo(float).tiny)
+            by_factors = logs.mean(axis=0) + FINAL_DEVIATIONS * logs.std(axis=0, ddof=1)
+            largest = np.maximum(
+                largest,
+                np.where(
+                    [s.is_size and bool(s.quantity) for s in self.statistics], np.exp(by_factors), 0
+                ),
+            )
         return np.where(is_size, -largest, low), np.where(is_size, largest, high)
 
     def _moved_by_rounding_alone(self) -> set[str]:

@@ -8,6 +8,7 @@ from refimpl.checking.judge.allowances import fixed_allowance, partly_float32
 from refimpl.checking.judge.gaps import TensorGap, tensor_gap
 from refimpl.checking.judge.observation import Observation, Quantity
 from refimpl.checking.judge.verdict import Judgement, judge_round
+from refimpl.descriptions.aggregators import is_noisy
 from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.backend import NumpyBackend
 from refimpl.text import listing
@@ -47,7 +48,7 @@ class Lockstep:
     the whole next state, so no round begins from a state that has not itself been judged.
 
     Where all is float64, a match needs the free runs to agree as well. In float32 two correct runs
-    drift apart, so there that gap is only reported.
+    drift apart, as they do under a noisy aggregator, so there that gap is only reported.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Lockstep:
         self.recipe = recipe
         self.reference = NumpyBackend(self.recipe)
         self.other = other
-        self.free_running = not partly_float32(self.recipe)
+        self.free_running = not (partly_float32(recipe) or is_noisy(recipe.aggregator))
         self.fixed = fixed or self.free_running
         self.own_state = self.reference.initialize(weights)
         self.other_state = other.initialize(self.own_state.weights)

@@ -12,6 +12,7 @@ from refimpl.backend import Batch
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.allowances import partly_float32
 from refimpl.checking.judge.variant import Variant
+from refimpl.descriptions.aggregators import Quantized, innermost
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.layers import Dropout, NormalizationLayer
 from refimpl.descriptions.shapes import Shape
@@ -35,7 +36,10 @@ class Perturbation:
     def apply(self, variant: Variant) -> Variant:
         dtype = variant.recipe.model.dtype
         noise = _Noise(self.member, dtype)
-        variant = variant.with_all_steps(partial(_with_rounding_errors, noise))
+        # Masks dwarf the errors inside layers, unless a normalization makes a gradient cancel.
+        layers = variant.recipe.model.layers
+        if not self.masks or any(isinstance(layer, NormalizationLayer) for layer in layers):
+            variant = variant.with_all_steps(partial(_with_rounding_errors, noise))
         if self.masks:
             variant = variant.with_steps(partial(self._with_other_masks, variant.state.round))
         if dtype == "float64" and partly_float32(variant.recipe):
@@ -47,7 +51,10 @@ class Perturbation:
                 w * noise.factors(w, tolerances.WEIGHT_NOISE_ULPS), *rest
             )
         )
-        return replace(variant, kept={}).edited(partial(_with_storage_errors, noise))
+        variant = replace(variant, kept={}, rounding_seed=self.member)
+        if server_magnifies_rounding(variant):
+            variant = variant.edited(partial(_with_storage_errors, noise))
+        return variant
 
     def _with_other_masks(self, round: int, step: Step) -> Step:
         """With a seed, all clients draw the same masks, as in TFF. That varies the mean most."""
@@ -68,6 +75,12 @@ class Perturbation:
             return result._replace(delta=result.delta * rng.normal(1, error))
 
         return replace(round, aggregator=aggregator)
+
+
+def server_magnifies_rounding(variant: Variant) -> bool:
+    """An adaptive step does, and so does quantization for a value halfway between two levels."""
+    recipe = variant.recipe
+    return recipe.server_optimizer.adaptive or isinstance(innermost(recipe.aggregator), Quantized)
 
 
 def has_dropout(variant: Variant) -> bool:
@@ -111,9 +124,7 @@ class _Noise:
 
 
 def _with_storage_errors(noise: _Noise, round: Round) -> Round:
-    """Where local steps cancel, a delta is only the rounding of its weight. Adam magnifies that."""
-    if not round.server_optimizer.settings.adaptive:
-        return round
+    """Where local steps cancel, a delta is only the rounding of its weight."""
     w = round.broadcast.weights
     errors: Array = w * noise.factors(w, tolerances.STORED_NOISE_ULPS) - w
 

@@ -33,6 +33,15 @@ class Target:
     rate_tolerance: float = tolerances.RATES
     earlier_errors: Sizes = field(default_factory=dict)  # that the server's optimizer still holds
     spread: Mapping[str, Array | float] = field(default_factory=dict)  # among correct runs
+    # For a noisy aggregator: the server's next state, which shows the noise and is not judged;
+    # the factors within which an adaptive bound is known; and whether to allow for ties at once.
+    clues: Mapping[Quantity, Array] = field(default_factory=dict)
+    bound_doubt: tuple[float, float] = (1.0, 1.0)
+    allow_ties: bool = False
+
+    @property
+    def seen(self) -> dict[Quantity, Array]:
+        return {**self.clues, **self.observed.values}
 
 
 @dataclass(frozen=True)
@@ -127,12 +136,19 @@ class Replay:
     # The search for causes sees the weights as one vector, in which all tensors count alike.
 
     @cached_property
+    def allowance_of_each(self) -> Array:
+        return self._for_each_weight({})
+
+    @cached_property
     def unit(self) -> Array:
         """What a correct run may be off by, in each weight."""
+        return self._for_each_weight(self.target.spread)
+
+    def _for_each_weight(self, spread: Mapping[str, Array | float]) -> Array:
         layout = self.variant.layout
         unit = np.empty(len(self.variant.round.broadcast.weights))
         for name, view in layout.views(unit).items():
-            view[...] = self.allowances[Quantity("weights", name)] + self.target.spread.get(name, 0)
+            view[...] = self.allowances[Quantity("weights", name)] + spread.get(name, 0)
         return unit
 
     def in_allowances(self, first: Weights, second: Weights) -> Array:

@@ -4,7 +4,7 @@ Some ask how large the gap is in each tensor. The others ask how far it reaches 
 directions that bugs take: the update, the weights, and each client's delta.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,11 +16,13 @@ from refimpl.checking.judge.gaps import peak
 from refimpl.checking.judge.observation import Observation, Quantity
 from refimpl.checking.judge.perturbation import without_dropout
 from refimpl.checking.judge.replay import Replay
+from refimpl.checking.judge.variant import Variant
 from refimpl.engine.fedavg import Upload, WeightedMean
 from refimpl.weights import Array
 
 Values = Mapping[Quantity, Array]
 NO_DROPOUT = "as if Dropout were off"
+WEIGHTING = "in how clients are weighted"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Statistic:
     quantity: Quantity | None = None  # None if it spans all the trainable weights
     is_size: bool = False  # a size can only be too large; a direction, too small as well
     update: float = 0.0  # its value for the update itself, if it measures the update's length
+    weighting: Hashable = None  # if it points towards a plain mean, its name in every round
 
     @property
     def of_weights(self) -> bool:
@@ -44,6 +47,7 @@ class Statistics:
     centre: Replay
     samples: Sequence[Observation]
     masks: bool
+    counted_alike: Sequence[RoundResult] = ()  # under masks: each sample, with a plain mean
 
     def __iter__(self) -> Iterator[Statistic]:
         for quantity in self.centre.allowances:
@@ -76,13 +80,25 @@ class Statistics:
             for upload in counted:
                 contrast = self._split(upload.delta - weighted)
                 yield from self._along(f"in client {upload.client}'s share", contrast)
-            alike = replace(variant, shares=dict.fromkeys(variant.cohort, 1.0))
-            contrast = self._offset(alike.finish(self.centre.uploads))
-            yield from self._along("in how clients are weighted", contrast)
-            if self.masks:
-                yield from self._along_each("in how clients are weighted", contrast)
+            yield from self._of_weighting()
         if self.masks and variant.layout.trainable >= tolerances.MANY_WEIGHTS:
             yield self._nearness_to_no_dropout()
+
+    def _of_weighting(self) -> Iterator[Statistic]:
+        if not self.masks:
+            alike = counting_alike(self.centre.variant).finish(self.centre.uploads)
+            yield from self._along(WEIGHTING, self._offset(alike))
+            return
+        # An adaptive server is far from linear, so the centre cannot stand in for the samples.
+        pairs = list(zip(self.counted_alike, self.samples, strict=True))
+        contrast = {
+            q: np.mean([alike.state.weights[q.name] - own.values[q] for alike, own in pairs], 0)
+            for q in self._trainable
+        }
+        parts = [contrast, *({quantity: part} for quantity, part in contrast.items())]
+        plain = [statistic for part in parts for statistic in self._along(WEIGHTING, part)]
+        for kind, tests in [("plain", plain), ("steadiest", self._along_each(WEIGHTING, contrast))]:
+            yield from (replace(test, weighting=(kind, test.quantity)) for test in tests)
 
     def _along_update(self, name: str, update: Values) -> Iterator[Statistic]:
         learned = all(quantity in self._trainable for quantity in update)
@@ -228,6 +244,10 @@ class Statistics:
     def _trainable(self) -> list[Quantity]:
         parameters = self.centre.variant.recipe.model.with_role("trainable")
         return [Quantity("weights", parameter.name) for parameter in parameters]
+
+
+def counting_alike(variant: Variant) -> Variant:
+    return replace(variant, shares=dict.fromkeys(variant.cohort, 1.0))
 
 
 def _norm(array: Array) -> float:

@@ -84,6 +84,9 @@ EXPLAINED_DEVIATIONS = 5.0
 # largest among the members.
 SIZE_MULTIPLE = 2.0
 
+# A mask that no member drew can set off a swing. Such swings have reached 3.7 times a limit.
+RARE_SWING = 6.0
+
 # Relative: an error that all of an update shares, as from Adam's correction worked out in float32.
 COMMON_ERROR = {"float64": 1e-13, "float32": 1e-4}
 
@@ -111,3 +114,25 @@ CLEARLY_CONCLUSIVE = 0.035
 # A typical tensor's gap below this share of what other masks cause suggests that the run drew the
 # reference's own.
 SAME_MASKS = 0.5
+
+# --- Noise from a known distribution --------------------------------------------------------------
+
+# Every limit follows from these two chances of a false alarm, by a tail bound and the union bound.
+# Together they stay below 1 in 1,000 for a run of up to 9,000 rounds.
+ROUND_FALSE_ALARMS = 1e-7
+RUN_FALSE_ALARMS = 1e-4
+
+# The error of an aggregate that is worked back from an optimizer's slot.
+RECOVERY_ULPS = 32.0
+
+# The noise's shape is tested only if all else is below this share of its squares.
+PURE_NOISE = 1e-2
+
+# So many values of a round are enough to test its shape, and to tell whether noise repeats.
+SHAPE_SAMPLE = 2**15
+NOISE_SAMPLE = 2**11
+
+# A norm within this share of an adaptive bound may count on either side of it. The second is for
+# clients that ties or masks have been seen to vary.
+STEADY_NORMS = 0.01
+VARYING_NORMS = 1.0

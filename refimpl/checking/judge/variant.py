@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from refimpl.backend import Batch, RoundResult, State
+from refimpl.descriptions.aggregators import Quantized, innermost, is_noisy, without_noise
 from refimpl.descriptions.recipes import FedSGD, Recipe
 from refimpl.engine import runners
+from refimpl.engine.aggregators import Context, make_aggregator
 from refimpl.engine.algorithms import make_objective, plan_round
 from refimpl.engine.fedavg import (
     Aggregate,
@@ -31,7 +33,7 @@ GradientWrapper = Callable[[Gradient, Array, Batch, BatchKey], tuple[Array, Metr
 
 @dataclass(frozen=True)
 class Variant:
-    """With only the first three fields, it is exactly the recipe's round."""
+    """With only the first three fields, it is the recipe's round, less any aggregator's noise."""
 
     recipe: Recipe
     state: State
@@ -45,6 +47,7 @@ class Variant:
     trains: bool = True  # if not, an edit supplies recorded uploads
     kept: Mapping[Hashable, Upload] = field(default_factory=dict)  # these clients are not trained
     slack: float = 0.0  # relative error of the deltas, where a setting is known only roughly
+    rounding_seed: int | None = None  # with one, a quantizing aggregator does draw its noise
 
     @functools.cached_property
     def round(self) -> Round:
@@ -147,6 +150,11 @@ class Variant:
             if isinstance(objective, Network):
                 objective = replace(objective, steps=change(objective.steps))
         round = plan_round(self.recipe, objective, self.state)
+        if is_noisy(aggregator := self.recipe.aggregator):
+            if self.rounding_seed is None or not isinstance(innermost(aggregator), Quantized):
+                aggregator = without_noise(aggregator)
+            context = Context(objective.layout, self.rounding_seed or 0, self.state.round)
+            round = replace(round, aggregator=make_aggregator(aggregator, context))
         for edit in self.edits:
             round = edit(round)
         return round

@@ -17,10 +17,14 @@ from refimpl.batch_checks import check_batches, clients_of
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.ensemble import Ensemble, History
 from refimpl.checking.judge.gaps import TensorGap
+from refimpl.checking.judge.noise.audit import Audit, audit_round
+from refimpl.checking.judge.noise.mechanisms import mechanism_of
+from refimpl.checking.judge.noise.recovery import recover
 from refimpl.checking.judge.observation import Observation, Quantity
-from refimpl.checking.judge.perturbation import Perturbation, has_dropout
+from refimpl.checking.judge.perturbation import Perturbation, has_dropout, server_magnifies_rounding
 from refimpl.checking.judge.replay import Replay, Target, run_replay
 from refimpl.checking.judge.variant import Variant
+from refimpl.descriptions.aggregators import GaussianDP, innermost, is_noisy, without_noise
 from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.threads import engine_settings
 from refimpl.weight_checks import check_state
@@ -31,7 +35,13 @@ PASSING = VERDICTS[:2]
 
 ROUNDING = "rounding, which ReLU, max-pooling and adaptive optimizers can magnify"
 MASKS = "Dropout's masks, which are not the reference's"
+NOISE = "the aggregator's noise"
+HIDDEN_NOISE = "the aggregator's noise, which the server's step hides"
 _TO_SETTLE = {
+    NOISE: "There are too few weights to measure the noise, and it drowns the clients' deltas. "
+    "Record a round with a larger model, more clients or less noise.",
+    HIDDEN_NOISE: "The noise cannot be worked back from an adaptive server's weights. Record its "
+    "state after each round, as in trace.add(..., state=state), or a run with SGD on the server.",
     ROUNDING: "This round is so sensitive that rounding alone changes its update. Lower the "
     "learning rate or the number of local steps, or run both sides in float64.",
     MASKS: "Dropout's masks change this round's update too much. Record more examples in a "
@@ -47,6 +57,11 @@ class Judgement:
     ensemble: Ensemble | None = None  # whose tests decided, if the replay alone did not
     # The round passed only against other masks, though it seems to have drawn the reference's.
     suspicious: bool = False
+    has_outside_evidence: bool = False  # for a mismatch, such as a cause or a recorded rate
+    # Under a noisy aggregator: its audit, and the replay with the run's own noise put in.
+    audit: Audit | None = None
+    with_noise: Replay | None = None
+    noise_is_hidden: bool = False
 
     @property
     def ok(self) -> bool:
@@ -55,13 +70,16 @@ class Judgement:
     @property
     def varies(self) -> str | None:
         """What could not be replayed."""
+        if self.noise_is_hidden or self.audit:
+            return NOISE if self.audit else HIDDEN_NOISE
         if not self.ensemble:
             return None
         return MASKS if self.ensemble.masks else ROUNDING
 
     @property
     def smallest_error(self) -> float | None:
-        return self.ensemble.smallest_error if self.ensemble else None
+        tests = self.audit or self.ensemble
+        return tests.smallest_error if tests else None
 
     @property
     def reason(self) -> str | None:
@@ -71,12 +89,19 @@ class Judgement:
     @property
     def differing(self) -> list[Quantity]:
         """What is off by more than rounding, and than any variation that was allowed for."""
+        if self.noise_is_hidden:
+            return []
+        if self.audit and self.audit.failures:
+            names = (failure.array for failure in self.audit.failures if failure.array)
+            return [Quantity("weights", name) for name in dict.fromkeys(names)]
         if not self.ensemble:
             return [quantity for quantity, gap in self.replay.gaps.items() if not gap.ok]
         return list(dict.fromkeys(t.quantity for t in self.ensemble.failures if t.quantity))
 
     @property
     def weights_differ(self) -> bool:
+        if self.noise_is_hidden or (self.audit and self.audit.failures):
+            return not self.noise_is_hidden
         if not self.ensemble:
             return not self.replay.weights_match
         return any(test.of_weights for test in self.ensemble.failures)
@@ -85,7 +110,10 @@ class Judgement:
         """For evidence from outside the judge. A suspicious round's masks then excuse nothing."""
         judgement = judge_exactly(self.replay) if self.suspicious and not differences else self
         return replace(
-            judgement, verdict="mismatch", differences=(*judgement.differences, *differences)
+            judgement,
+            verdict="mismatch",
+            differences=(*judgement.differences, *differences),
+            has_outside_evidence=True,
         )
 
 
@@ -103,7 +131,8 @@ def judge_round(
     }
     variant = Variant(recipe, check_state(recipe, state), clients)
     with engine_settings():
-        replay = run_replay(variant, Target(observed, fixed))
+        uploads = list(variant.uploads()) if is_noisy(recipe.aggregator) else None
+        replay = run_replay(variant, Target(observed, fixed), uploads)
         if missing := replay.expected.values.keys() - observed.values.keys():
             return Judgement("mismatch", replay, tuple(sorted(f"{q} is missing" for q in missing)))
         return judge(replay, same_masks=True)
@@ -111,8 +140,42 @@ def judge_round(
 
 def judge(replay: Replay, *, same_masks: bool = False, history: History | None = None) -> Judgement:
     """Unless `same_masks` is known, the observed run may have drawn Dropout masks of its own."""
-    # Without training, only an adaptive server can magnify rounding.
-    can_vary = replay.variant.trains or replay.variant.recipe.server_optimizer.adaptive
+    if has_noise(replay):
+        return _judge_with_noise(replay.with_uploads(), same_masks, history)
+    return _judge_plainly(replay, same_masks, history)
+
+
+def has_noise(replay: Replay) -> bool:
+    stepped = replay.delta is not None and not (replay.result.rejected or replay.contradictions)
+    return stepped and is_noisy(replay.variant.recipe.aggregator)
+
+
+def _judge_with_noise(replay: Replay, same_masks: bool, history: History | None) -> Judgement:
+    if not (mechanism := mechanism_of(replay)).scales:  # no array is large enough to be quantized
+        plain = replay.variant.with_recipe(
+            aggregator=without_noise(replay.variant.recipe.aggregator)
+        )
+        return _judge_plainly(replace(replay, variant=plain), same_masks, history)
+    if not (recovered := recover(replay)):
+        if isinstance(innermost(replay.variant.recipe.aggregator), GaussianDP):
+            return Judgement("inconclusive", replay, noise_is_hidden=True)
+        return _judge_plainly(replay, same_masks, history)  # members then draw their own rounding
+
+    masks = has_dropout(replay.variant) and not same_masks
+    audit, with_noise = audit_round(replay, mechanism, recovered, masks)
+    if audit.failures:
+        differences = tuple(dict.fromkeys(failure.sentence for failure in audit.failures))
+        return Judgement("mismatch", replay, differences, audit=audit, with_noise=with_noise)
+    rest = _judge_plainly(with_noise, same_masks, history)
+    verdict: Verdict = (
+        "consistent" if audit.evidence.is_conclusive(audit.surprise) else "inconclusive"
+    )
+    verdict = "mismatch" if rest.verdict == "mismatch" else verdict
+    return replace(rest, verdict=verdict, audit=audit, with_noise=with_noise)
+
+
+def _judge_plainly(replay: Replay, same_masks: bool, history: History | None) -> Judgement:
+    can_vary = replay.variant.trains or server_magnifies_rounding(replay.variant)
     if replay.matches or replay.contradictions or not can_vary:
         return judge_exactly(replay)
     if same_masks or not has_dropout(replay.variant):

@@ -29,9 +29,9 @@ from refimpl.descriptions.aggregators import (
     TrimmedMean,
     Zeroing,
     built_in_parts,
-    parts,
+    innermost,
 )
-from refimpl.engine.aggregators import bound_of
+from refimpl.engine.bounds import bound_of
 from refimpl.engine.fedavg import Aggregate, Estimates, Round, Upload, server_step
 from refimpl.engine.objective import Layout
 from refimpl.summaries import short
@@ -68,7 +68,7 @@ def questions(run: Run) -> Iterator[Question]:
 
 
 def _other_rule(base: Replay, run: Run) -> Guess | None:
-    *_, own = parts(run.recipe.aggregator)
+    own = innermost(run.recipe.aggregator)
     clients = sum(bool(upload.weight) for upload in base.uploads)
     others: list[Aggregator] = [Mean()]
     if clients > 2:  # of fewer, the middle is the plain mean

@@ -68,6 +68,8 @@ class Confirmation:
         root = self.root
         if not answer.answers or not (root.is_nearly_closed(answer) or root.accepts(answer)):
             return False
+        if root.noisy and not self.judge(answer.replay.with_uploads(), True).ok:
+            return False
         # One that matches but is not exact does so only by its own wide allowances.
         return not answer.exact and not any(
             same_weights(answer.replay, other.replay) for other in self.rejected

@@ -18,6 +18,7 @@ from refimpl.checking.judge.replay import Replay, run_replay
 from refimpl.checking.judge.statistics import NO_DROPOUT
 from refimpl.checking.judge.variant import Variant
 from refimpl.checking.judge.verdict import Judgement
+from refimpl.descriptions.optimizers import SGD
 from refimpl.engine.fedavg import Upload
 from refimpl.text import listing
 from refimpl.weights import Array
@@ -33,6 +34,7 @@ class Root:
     other_masks: bool
     # Arrays that the round moved, and that are right, while others are wrong.
     right_arrays: Mapping[str, Array] = field(default_factory=dict)
+    noisy: int = 0  # how many weights have an aggregator's noise, which no answer can remove
 
     def distance(self, explanation: Explanation) -> float:
         if "plain" not in explanation.distances:
@@ -49,6 +51,14 @@ class Root:
         return np.count_nonzero(abs(self.replay.residual()) > 1)
 
     def is_nearly_closed(self, explanation: Explanation) -> bool:
+        if self.noisy:
+            chance = thresholds.NOISE_LEFT * (2 * self.noisy) ** 0.5
+            before, after = (it**2 - self.noisy for it in (self.gap, self.distance(explanation)))
+            return (
+                after
+                < max(chance, thresholds.NEARLY_CLOSES**2 * before)
+                < thresholds.NEARLY_CLOSES * before
+            )
         if (left := self.distance(explanation) / self.gap) < thresholds.NEARLY_CLOSES:
             return True
         if not left < 1:
@@ -162,13 +172,25 @@ def make_root(judgement: Judgement, budget: Budget) -> Root:
     right_arrays = {gap.name: replay.result.state.weights[gap.name] for gap in moved if gap.ok}
     if replay.weights_match:
         right_arrays = {}
+    spread: dict[str, Array | float] = dict(ensemble.spread_of_each if ensemble else {})
+    noisy = 0
+    if judgement.audit and judgement.audit.failures:
+        noisy = judgement.audit.evidence.size.count
+        optimizer = variant.recipe.server_optimizer
+        gain = replay.result.server_learning_rate
+        gain *= (
+            1 + (optimizer.momentum or 0)
+            if isinstance(optimizer, SGD) and optimizer.nesterov
+            else 1
+        )
+        spread |= {name: gain * scale for name, scale in judgement.audit.scales.items()}
     target = replace(
         replay.target,
         observed=replay.target.observed.weights_alone(),
         fixed=False,
         earlier_errors=replay.mean_errors,  # an answer that shrinks the deltas keeps their errors
-        spread=(ensemble.spread_of_each if ensemble else {}) | dict.fromkeys(right_arrays, np.inf),
+        spread=spread | dict.fromkeys(right_arrays, np.inf),
     )
     uploads = ensemble.centre.uploads if ensemble and other_masks else replay.uploads
     root = run_replay(variant.edited(budget.counted), target, uploads)
-    return Root(root, ensemble, other_masks, right_arrays)
+    return Root(root, ensemble, other_masks, right_arrays, noisy)

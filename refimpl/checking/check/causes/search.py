@@ -144,7 +144,7 @@ class CauseSearch:
     ) -> list[Explanation]:
         answers: list[Explanation] = []
         for question in questions:
-            if self._affords(question, base) and (answer := self._with(root, base, question)):
+            if self._affords(root, question, base) and (answer := self._with(root, base, question)):
                 answers = self._closest([*answers, answer], root)
                 if self.budget.is_huge and root.is_exact(answer):
                     return answers
@@ -161,10 +161,16 @@ class CauseSearch:
             return answers
         keys = root.distance, root.distance_at_any_scale
         kept = {id(each) for key in keys for each in sorted(answers, key=key)[:count]}
+        if root.other_masks and not self.budget.is_huge:  # their noise can put the truth far down
+            kept |= {id(each) for each in answers if not (each.numbers or each.is_rare)}
         return [each for each in answers if id(each) in kept]
 
-    def _affords(self, question: Question, base: Explanation) -> bool:
-        is_essential = not base.questions and (question.scales or question in self.first)
+    def _affords(self, root: Root, question: Question, base: Explanation) -> bool:
+        # Under other masks a factor can pass for a wrong weighting, so plain rivals are asked too.
+        is_rival = root.other_masks and not (question.numbers or question.rare)
+        is_essential = not base.questions and (
+            question.scales or is_rival or question in self.first
+        )
         affords = is_essential or self.budget.affords(question.half)
         self.cut_short |= not affords
         return affords

@@ -1,0 +1,280 @@
+"""One round's noise, measured and held against what its aggregator should draw."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from refimpl.checking.judge import tolerances
+from refimpl.checking.judge.noise import bounds
+from refimpl.checking.judge.noise.bounds import BoundFit, Range
+from refimpl.checking.judge.noise.evidence import (
+    EDGES,
+    Directions,
+    Evidence,
+    Failure,
+    Size,
+    are_alike,
+    surprise_for,
+)
+from refimpl.checking.judge.noise.mechanisms import OTHER_RATE, Mechanism
+from refimpl.checking.judge.noise.recovery import Recovered
+from refimpl.checking.judge.observation import Quantity
+from refimpl.checking.judge.perturbation import Perturbation
+from refimpl.checking.judge.replay import Replay
+from refimpl.checking.judge.variant import Variant
+from refimpl.descriptions.aggregators import GaussianDP, without_noise
+from refimpl.engine.fedavg import Aggregate, Estimates, LocalStep, Round, WeightedDeltas
+from refimpl.weights import Array
+
+NEXT_BOUND = Quantity("metric", f"{GaussianDP.name} estimate")
+
+
+@dataclass(frozen=True)
+class Audit:
+    """It is small, so that all of a run's can be kept."""
+
+    evidence: Evidence
+    failures: Sequence[Failure]
+    surprise: float  # of its tests
+    scales: dict[str, float]
+    sample: Array  # of the noise, to compare with other rounds'
+    # Of GaussianDP alone. An adaptive bound is noisy too, and so is known only within a range.
+    bound: float = 0.0
+    doubt: Range = (1.0, 1.0)  # the factors on it
+    fit: BoundFit | None = None
+    next_range: Range | None = None
+
+    @property
+    def smallest_error(self) -> float:
+        return self.evidence.smallest_error(self.surprise)
+
+
+def audit_round(
+    replay: Replay, mechanism: Mechanism, recovered: Recovered, masks: bool
+) -> tuple[Audit, Replay]:
+    """And the replay with the run's own noise put in, by which all else can be judged as usual.
+
+    Clients vary too. Unless that is by `masks`, it is seldom enough to show beside the noise, so
+    it is measured only if a test fails without it.
+    """
+    auditor = _Auditor(replay, mechanism, recovered, masks)
+    audit = auditor.audit()
+    is_too_small = audit.evidence.size.factor < 1
+    could_be_ties = any(each.topic != "size" or not is_too_small for each in audit.failures)
+    if replay.variant.trains and (masks or could_be_ties or replay.target.allow_ties):
+        for members, deviations in tolerances.ENSEMBLE_STAGES:
+            audit = auditor.audit(auditor.variation(members), deviations)
+            if audit.evidence.size.slack < 1:  # less than one value's noise, so it hides nothing
+                break
+    return audit, auditor.with_noise(audit)
+
+
+class _Auditor:
+    """Its vectors hold only the arrays that have noise, each divided by its scale."""
+
+    def __init__(
+        self, replay: Replay, mechanism: Mechanism, recovered: Recovered, masks: bool
+    ) -> None:
+        assert replay.delta is not None
+        self.replay = replay
+        self.expected = replay.delta
+        self.mechanism = mechanism
+        self.recovered = recovered
+        self.masks = masks
+        self.gaussian = isinstance(mechanism.settings, GaussianDP)
+        self.places = {name: replay.variant.layout.slices[name] for name in mechanism.scales}
+        lengths = [place.stop - place.start for place in self.places.values()]
+        ends = itertools.accumulate(lengths)
+        self.parts = {
+            n: slice(e - size, e) for n, e, size in zip(self.places, ends, lengths, strict=True)
+        }
+        self.count = sum(lengths)
+        self.members: list[Array] = []
+        self.without_noise = replay.variant.with_recipe(
+            aggregator=without_noise(replay.variant.recipe.aggregator)
+        )
+
+    def scaled(self, vector: Array, out: Array | None = None) -> Array:
+        out = np.empty(self.count) if out is None else out
+        for name, scale in self.mechanism.scales.items():
+            np.multiply(vector[self.places[name]], 1 / scale, out[self.parts[name]], dtype=float)
+        return out
+
+    def variation(self, members: int) -> Array:
+        """How far replays with other rounding, or other masks, lie from this one."""
+        for member in range(len(self.members), members):
+            variant = Perturbation(member, self.masks).apply(self.without_noise)
+            self.members.append(self.scaled(self._change_under(variant)))
+        return np.array(self.members)
+
+    def _change_under(self, variant: Variant) -> Array:
+        aggregates: list[Array | None] = []
+        variant.finish(variant.uploads(), on_aggregate=aggregates.append)
+        return 0 * self.expected if aggregates[-1] is None else aggregates[-1] - self.expected
+
+    @cached_property
+    def suspects(self) -> tuple[list[str], Array]:
+        suspects = dict(self.mechanism.suspects)
+        variant = self.without_noise
+        if self.gaussian and variant.trains:
+            # Clipping removes a delta's length, and so most of what another rate changes.
+            half = variant.edited(lambda round: round.with_hook(_halve_the_rate))
+            suspects[OTHER_RATE] = self._change_under(half)
+        matrix = np.empty((len(suspects), self.count))
+        for row, suspect in zip(matrix, suspects.values(), strict=True):
+            self.scaled(suspect, row)
+        return list(suspects), matrix
+
+    def audit(self, variation: Array | None = None, deviations: float = 0.0) -> Audit:
+        mechanism = self.mechanism
+        noise = self.scaled(self.recovered.delta - self.expected)
+        if variation is not None and self.masks:
+            noise -= (centre := variation.mean(axis=0))
+            variation = variation - centre
+        doubt = self.replay.target.bound_doubt
+        fit = (
+            BoundFit.of(mechanism, noise, *set(mechanism.scales.values()))
+            if self.gaussian
+            else None
+        )
+        # Another bound within the doubt would move the clients' part by at most this length.
+        unsure = math.sqrt(abs(fit.at(np.array(doubt))[1]).max()) if fit and doubt != (1, 1) else 0
+        error = self.scaled(self.recovered.error)
+
+        sizes = {}
+        for name, part in self.parts.items():
+            other = np.linalg.norm(error[part]) + unsure
+            if variation is not None:
+                other += tolerances.SIZE_MULTIPLE * np.linalg.norm(variation[:, part], axis=1).max()
+            count = part.stop - part.start
+            due = count * mechanism.variances[name]
+            squares = float(noise[part] @ noise[part])
+            sizes[name] = Size(
+                count, squares, due, due * doubt[0] ** 2, count * doubt[1] ** 2, float(other**2)
+            )
+
+        names, suspects = self.suspects
+        products = suspects @ suspects.T
+        bias = np.sqrt(np.diag(products)) * (np.linalg.norm(error) + unsure)
+        scatter = np.zeros(len(names))
+        if variation is not None:
+            reaches = variation @ suspects.T
+            bias += abs(reaches.mean(axis=0))
+            scatter = deviations**2 * reaches.var(axis=0, ddof=1)
+        directions = Directions(names, suspects @ noise, products, bias, scatter)
+        evidence = Evidence(self.gaussian, sizes, directions, self._shape(noise, sizes))
+
+        # Each array has at most four axes to compare along, and one other array.
+        tests = evidence.tests + len(mechanism.arrivals) + 5 * len(sizes) + 3
+        surprise = surprise_for(tolerances.ROUND_FALSE_ALARMS, tests)
+        failures = [
+            *evidence.failures(surprise),
+            *self._of_clients(noise, evidence, surprise),
+            *self._of_reuse(noise, sizes, surprise),
+            *self._of_peaks(noise, evidence, surprise),
+        ]
+        sample = noise[:: -(-len(noise) // tolerances.NOISE_SAMPLE)].astype(np.float32)
+        audit = Audit(
+            evidence, failures, surprise, mechanism.scales, sample, mechanism.bound, doubt, fit
+        )
+        return self._with_next_bound(audit, variation is not None)
+
+    def _shape(self, noise: Array, sizes: dict[str, Size]) -> Array:
+        """Nothing is counted where something other than noise could bend the shape."""
+        size = sum(sizes.values(), Size())
+        if not (self.gaussian and size.slack < tolerances.PURE_NOISE * size.squares < math.inf):
+            return np.zeros(len(EDGES) + 1)
+        values = noise[:: -(-len(noise) // tolerances.SHAPE_SAMPLE)]
+        width = (EDGES[1] - EDGES[0]) * math.sqrt(size.squares / size.count)
+        bins = (values / width + (len(EDGES) + 1) / 2).clip(0, len(EDGES)).astype(int)
+        return np.bincount(bins, minlength=len(EDGES) + 1).cumsum().astype(float)
+
+    def _of_clients(self, noise: Array, evidence: Evidence, surprise: float) -> Iterator[Failure]:
+        limit = math.sqrt(2 * surprise) * evidence.deviation + math.sqrt(evidence.size.slack)
+        inverse_scales, spread_out = np.zeros((2, len(self.expected)), self.expected.dtype)
+        for name, place in self.places.items():
+            inverse_scales[place] = (
+                min(self.mechanism.scales.values()) / self.mechanism.scales[name]
+            )
+            spread_out[place] = noise[self.parts[name]]
+        for arrival in self.mechanism.arrivals:
+            delta = arrival.delta * inverse_scales
+            if abs(delta @ spread_out) > limit * math.sqrt(delta @ delta):
+                yield Failure("signal", f"the round differs in client {arrival.client}'s share")
+
+    def _of_reuse(self, noise: Array, sizes: dict[str, Size], surprise: float) -> Iterator[Failure]:
+        """Noise that was broadcast repeats along an axis, and a seed repeats in the next array."""
+        parameters = [p for p in self.replay.variant.recipe.moving if self.gaussian]
+        for parameter in parameters:
+            array = noise[self.parts[parameter.name]].reshape(parameter.shape)
+            for axis in range(min(array.ndim, 4)):
+                lines = np.moveaxis(array, axis, 0)
+                pairs = min(len(lines) // 2, -(-tolerances.NOISE_SAMPLE * len(lines) // array.size))
+                even, odd = lines[0 : 2 * pairs : 2].ravel(), lines[1 : 2 * pairs : 2].ravel()
+                if are_alike(even, odd, surprise, sizes[parameter.name].slack):
+                    yield Failure(
+                        "reuse", f"the noise repeats along axis {axis} of array {parameter.name}"
+                    )
+        names = [parameter.name for parameter in sorted(parameters, key=lambda p: p.size)]
+        for smaller, larger in itertools.pairwise(names):
+            first = noise[self.parts[smaller]]
+            slack = sizes[smaller].slack + sizes[larger].slack
+            if are_alike(first, noise[self.parts[larger]][: len(first)], surprise, slack):
+                yield Failure("reuse", f"arrays {smaller} and {larger} have the same noise")
+
+    def _of_peaks(self, noise: Array, evidence: Evidence, surprise: float) -> Iterator[Failure]:
+        reach = math.sqrt(2 * (surprise + math.log(self.count))) * evidence.deviation
+        for name, part in self.parts.items():
+            furthest = abs(noise[part]).max()
+            if not furthest <= reach + math.sqrt(evidence.sizes[name].slack):
+                yield Failure(
+                    "peak", f"a value of array {name} is off by {furthest:.3g} deviations", name
+                )
+
+    def _with_next_bound(self, audit: Audit, clients_vary: bool) -> Audit:
+        if not self.mechanism.settings.initial_estimates:
+            return audit
+        doubt = bounds.narrowed(audit.doubt, audit.evidence.size, audit.surprise)
+        blur = tolerances.VARYING_NORMS if clients_vary else tolerances.STEADY_NORMS
+        low, high = bounds.next_range(self.mechanism, doubt, audit.surprise, blur)
+        if NEXT_BOUND not in (seen := self.replay.target.seen):
+            return replace(audit, next_range=(low, high))
+        bound = float(seen[NEXT_BOUND][0])
+        failures = list(audit.failures)
+        if not low * (1 - tolerances.METRICS) <= bound <= high * (1 + tolerances.METRICS):
+            sentence = (
+                f"the next clipping bound is {bound:.4g}, and not within {low:.4g} to {high:.4g}"
+            )
+            failures.append(Failure("bound", sentence))
+        return replace(
+            audit, failures=failures, next_range=(bound, bound) if bound > 0 else (low, high)
+        )
+
+    def with_noise(self, audit: Audit) -> Replay:
+        bound = {GaussianDP.name: math.prod(audit.next_range) ** 0.5} if audit.next_range else {}
+        noisy = {name: self.recovered.delta[place] for name, place in self.places.items()}
+        places = self.places  # so that the edit keeps no more of this round alive than it needs
+
+        def edit(round: Round) -> Round:
+            def aggregator(estimates: Estimates, deltas: WeightedDeltas) -> Aggregate:
+                delta, estimates, measurements = round.aggregator(estimates, deltas)
+                for name, values in noisy.items() if delta is not None else ():
+                    delta[places[name]] = values  # type: ignore[index]
+                return Aggregate(delta, {**estimates, **bound}, {**measurements, **bound})
+
+            return replace(round, aggregator=aggregator)
+
+        variant = self.without_noise.edited(edit)
+        aggregates: list[Array | None] = []
+        result = variant.finish(self.replay.uploads, on_aggregate=aggregates.append)
+        return replace(self.replay, variant=variant, result=result, delta=aggregates[-1])
+
+
+def _halve_the_rate(step: LocalStep) -> None:
+    step.learning_rate /= 2
