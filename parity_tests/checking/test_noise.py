@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import refimpl as ri
+from parity_tests.blind.noisy import SERVERS, report_on
 from parity_tests.checking.noisy_servers import (
     BOUND,
     MULTIPLIER,
@@ -77,8 +78,8 @@ def test_noise_of_another_size_is_named_with_what_that_suggests(factor, kind, wo
         ("unclipped", "update-clipping", "not clipped"),
         ("weights_clipped", "update-clipping", "the weights were clipped"),
         ("arrays_clipped", "update-clipping", "each array"),
-        ("bound_halved", "update-clipping", "clipped at 0.39"),
-        ("bound_raised", "update-clipping", "clipped at 1.0"),
+        ("bound_halved", "update-clipping", "bound were 0.39"),
+        ("bound_raised", "update-clipping", "bound were 1.0"),
         ("weighted", "weighted-by-examples", "more than the noise was made to hide"),
         ("flipped", "update-scaled", "wrong sign"),
     ],
@@ -159,6 +160,27 @@ def test_a_tie_between_two_levels_is_no_mistake():
     server = ri.Server(aggregator=ri.Quantized(8, 1000, stochastic=False))
     assert ri.check(simulate(quantized_mean(1, "nearest"), 1), server).ok
     assert not ri.check(simulate(quantized_mean(1, "down"), 1), server).ok
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("OverlappingSeeds", ["noise-reused"]),
+        ("NoiseDecays", ["noise-scaled"]),
+        ("SumOfNorms", ["update-clipping"]),
+        ("WeightedByExamples", ["weighted-by-examples"]),
+        ("LastClientDropped", ["client-dropped"]),
+        ("StaleReference", []),  # it carries earlier noise on, but does not reuse it
+    ],
+)
+def test_mistakes_written_without_sight_of_the_audit(name, kinds):
+    report = report_on(SERVERS[name], 0, 0.1)
+    assert (report.verdict, report.kinds) == ("mismatch", kinds), str(report)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SERVERS.values() if kind.correct])
+def test_right_servers_that_are_written_in_other_ways_pass(kind):
+    assert report_on(kind, 0, 0.1).verdict == "consistent"
 
 
 # --- With the clients' data -----------------------------------------------------------------------

@@ -253,3 +253,69 @@ def test_our_backend_survives_no_rows_in_a_frozen_convolution():
     backend = tb.TffBackend(ri.FedAvg(ri.Model(layers, (3, 3, 2)), loss=ri.MeanSquaredError()))
     client = [(np.ones((n, 3, 3, 2)), np.ones(n)) for n in (0, 2)]
     assert backend.next(backend.initialize(), [client]).metrics["num_batches"] == 2
+
+
+def test_the_iterator_loop_draws_other_masks_on_every_call_whatever_the_seed(stock):
+    model = stock.model_fn(lambda: [stock.layers.Dropout(0.5, seed=1)], (64,))
+    loop = stock.tff.learning.LoopImplementation.DATASET_ITERATOR
+    process = stock.fed_avg(model, 0.001, loop_implementation=loop)
+    client = [(np.ones((1, 64)), [[1]])]
+    assert len({stock.kernel(stock.run(process, [client])).tobytes() for _ in range(3)}) > 1
+
+
+def one_weight(stock, *before, **dense):
+    last = stock.layers.Dense(1, use_bias=False, kernel_initializer="ones", **dense)
+    return stock.tf.keras.Sequential([stock.tf.keras.Input((1,)), *before, last])
+
+
+def test_a_functional_model_drops_penalties_and_fails_on_seeded_dropout(stock):
+    def trained(make):
+        loss, spec = stock.tf.keras.losses.MeanSquaredError(), stock.tf.TensorSpec([None, 1])
+        model = stock.tff.learning.models.functional_model_from_keras(make, loss, (spec, spec))
+        return stock.kernel(stock.run(stock.fed_avg(model), [[rows(1)]]))
+
+    penalty = stock.tf.keras.regularizers.L2(1.0)
+    assert trained(lambda: one_weight(stock, kernel_regularizer=penalty)) == 1  # and not 0.5
+    with pytest.raises(Exception, match="Failed to run computation"):
+        trained(lambda: one_weight(stock, stock.layers.Dropout(0.5, seed=1)))
+
+
+def test_fed_recon_alone_takes_keras_optimizers(stock):
+    def model_fn():
+        model = one_weight(stock, stock.layers.Dense(1))
+        spec = stock.tf.TensorSpec([None, 1])
+        return stock.tff.learning.models.ReconstructionModel.from_keras_model_and_layers(
+            model,
+            global_layers=model.layers[1:],
+            local_layers=model.layers[:1],
+            input_spec=(spec, spec),
+        )
+
+    process = stock.algorithms.build_fed_recon(
+        model_fn,
+        loss_fn=stock.tf.keras.losses.MeanSquaredError,
+        client_optimizer_fn=lambda: stock.tf.keras.optimizers.SGD(0.1),
+    )
+    assert stock.kernel(stock.run(process, [[rows(1, y=5.0)] * 2])) != 1
+
+
+def test_dp_fails_to_build_in_float64(stock):
+    with pytest.raises(TypeError, match="float"):
+        stock.algorithms.build_unweighted_fed_avg(
+            stock.model_fn(dtype="float64"),
+            stock.sgd(0.1),
+            model_aggregator=stock.tff.learning.dp_aggregator(0.1, 10),
+        )
+
+
+def test_dp_aggregators_zeroing_bound_follows_one_client_without_noise(stock):
+    aggregator = stock.tff.learning.dp_aggregator(0.1, 10)
+    process = stock.algorithms.build_unweighted_fed_avg(
+        stock.model_fn(), stock.sgd(0.25), model_aggregator=aggregator
+    )
+
+    def bound(label):
+        state = stock.run(process, [[rows(1)], [rows(1, y=label)]]).state
+        return state.aggregator["zeroing_norm"][0].current_estimate
+
+    assert bound(1.0) == bound(1.0) < bound(30.0)

@@ -13,7 +13,7 @@ from refimpl.checking.check import thresholds
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.noise import mechanisms
 from refimpl.checking.judge.noise.audit import Audit
-from refimpl.checking.judge.noise.evidence import Evidence, Failure, are_alike, surprise_for
+from refimpl.checking.judge.noise.evidence import Evidence, Failure, likeness, surprise_for
 from refimpl.descriptions.aggregators import GaussianDP, Quantized
 from refimpl.weights import Array
 
@@ -91,7 +91,7 @@ class RunNoise:
     @cached_property
     def surprise(self) -> float:
         pairs = len(self.audits) * (thresholds.ROUNDS_COMPARED + 1)
-        return surprise_for(tolerances.RUN_FALSE_ALARMS, self.evidence.tests + pairs)
+        return surprise_for(tolerances.RUN_FALSE_ALARMS, self.evidence.tests + 2 * pairs)
 
     @cached_property
     def failures(self) -> list[Failure]:
@@ -99,14 +99,31 @@ class RunNoise:
         return [*self._repeats(), *self.evidence.failures(self.surprise)]
 
     def _repeats(self) -> Iterator[Failure]:
-        rounds = list(self.audits.items()) if self.evidence.gaussian else []
-        for index, (number, audit) in enumerate(rounds):
-            recent = rounds[max(1, index - thresholds.ROUNDS_COMPARED) : index]
-            for earlier, other in [rounds[0], *recent] if index else ():
-                slack = audit.evidence.size.slack + other.evidence.size.slack
-                if are_alike(audit.sample, other.sample, self.surprise, slack):
-                    yield Failure("reuse", f"rounds {earlier} and {number} have the same noise")
+        rounds = list(self.audits) if self.evidence.gaussian else []
+        for index, number in enumerate(rounds[1:], 1):
+            for earlier in [rounds[0], *rounds[max(1, index - thresholds.ROUNDS_COMPARED) : index]]:
+                if found := list(self._likenesses(earlier, number)):
+                    yield found[0]
                     return
+
+    def _likenesses(self, first: int, second: int) -> Iterator[Failure]:
+        one, other = self.audits[first], self.audits[second]
+        slack = one.evidence.size.slack + other.evidence.size.slack
+        what = f"rounds {first} and {second}"
+        yield from likeness(one.sample, other.sample, self.surprise, slack, what)
+        if not one.starts:
+            return
+        # A seed such as round + position comes back in another array. The closest pair is tested.
+        units = [
+            [start / np.linalg.norm(start) for start in it.starts.values()] for it in (one, other)
+        ]
+        cosines = np.nan_to_num(abs(np.inner(*units)))
+        a, b = (list(one.starts)[i] for i in np.unravel_index(cosines.argmax(), cosines.shape))
+        slack = one.evidence.sizes[a].slack + other.evidence.sizes[b].slack
+        what = f"array {a} in round {first} and array {b} in round {second}"
+        yield from likeness(
+            one.starts[a], other.starts[b], self.surprise + math.log(cosines.size), slack, what
+        )
 
     @cached_property
     def with_known_bounds(self) -> "RunNoise":

@@ -129,6 +129,10 @@ NO_EFFECT = 1e-4
 NUMBER_COST = 10.0
 CLEAR_LEAD = 9.2
 
+# A cause is not named if a mixture of suspects does better than the truth would let it, but for a
+# chance of e to the minus this.
+FITS_BADLY = 3.0
+
 # An answer may leave the noise's squares so many of their deviations above their mean.
 NOISE_LEFT = 3.0
 

@@ -11,13 +11,14 @@ from refimpl import seeds
 from refimpl.backend import Batch
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.allowances import partly_float32
-from refimpl.checking.judge.variant import Variant
+from refimpl.checking.judge.variant import Gradient, Variant
 from refimpl.descriptions.aggregators import Quantized, innermost
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.layers import Dropout, NormalizationLayer
 from refimpl.descriptions.shapes import Shape
 from refimpl.engine.fedavg import Aggregate, Broadcast, Estimates, Round, Upload, WeightedDeltas
 from refimpl.engine.layers import Output
+from refimpl.engine.objective import BatchKey, MetricSums
 from refimpl.engine.steps import Step
 from refimpl.weights import Array
 
@@ -36,21 +37,14 @@ class Perturbation:
     def apply(self, variant: Variant) -> Variant:
         dtype = variant.recipe.model.dtype
         noise = _Noise(self.member, dtype)
-        # Masks dwarf the errors inside layers, unless a normalization makes a gradient cancel.
-        layers = variant.recipe.model.layers
-        if not self.masks or any(isinstance(layer, NormalizationLayer) for layer in layers):
+        # Masks dwarf rounding in all but a few tensors, and for those a few members are enough.
+        if not self.masks or self.member // 2 % tolerances.PAIRS_PER_ROUNDED_PAIR == 0:
             variant = variant.with_all_steps(partial(_with_rounding_errors, noise))
+            variant = variant.with_gradient(partial(_at_nearby_weights, noise))
         if self.masks:
             variant = variant.with_steps(partial(self._with_other_masks, variant.state.round))
         if dtype == "float64" and partly_float32(variant.recipe):
             variant = variant.edited(self._with_float32_norms)
-
-        # Gradients taken at slightly other weights move all equal pixels together.
-        variant = variant.with_gradient(
-            lambda gradient, w, *rest: gradient(
-                w * noise.factors(w, tolerances.WEIGHT_NOISE_ULPS), *rest
-            )
-        )
         variant = replace(variant, kept={}, rounding_seed=self.member)
         if server_magnifies_rounding(variant):
             variant = variant.edited(partial(_with_storage_errors, noise))
@@ -121,6 +115,13 @@ class _Noise:
             normal = rng.standard_normal(like.shape, np.float32).astype(like.dtype, copy=False)
             self.drawn[key] = np.add(1, ulps * self.ulp * normal, out=np.empty_like(like))
         return self.drawn[key]
+
+
+def _at_nearby_weights(
+    noise: _Noise, gradient: Gradient, w: Array, batch: Batch, key: BatchKey
+) -> tuple[Array, MetricSums]:
+    """Gradients taken at slightly other weights move all equal pixels together."""
+    return gradient(w * noise.factors(w, tolerances.WEIGHT_NOISE_ULPS), batch, key)
 
 
 def _with_storage_errors(noise: _Noise, round: Round) -> Round:

@@ -49,6 +49,9 @@ OUTPUT_NOISE_ULPS = 2.0
 STORED_NOISE_ULPS = 1.0  # of a weight, in its delta
 NORM_NOISE_ULPS = 2.0  # of float32, for an aggregator that TFF runs in float32
 
+# Under other masks, only one pair of members in so many gets those errors, which saves their cost.
+PAIRS_PER_ROUNDED_PAIR = 4
+
 # A layer's output of more values than this is spared the errors that hardly matter, to save time.
 SMALL_OUTPUT = 4096
 
@@ -131,6 +134,10 @@ PURE_NOISE = 1e-2
 # So many values of a round are enough to test its shape, and to tell whether noise repeats.
 SHAPE_SAMPLE = 2**15
 NOISE_SAMPLE = 2**11
+
+# A seed that is used again shows in so many values at an array's start, by a cosine above this.
+ARRAY_START = 48
+SAME_NOISE = 0.95
 
 # A norm within this share of an adaptive bound may count on either side of it. The second is for
 # clients that ties or masks have been seen to vary.

@@ -26,9 +26,18 @@ _SENSITIVITY = "A large client then moves the mean by more than the noise was ma
 _ROUNDINGS = (mechanisms.NEAREST, mechanisms.DOWN, mechanisms.UP)
 _CAUSES = {
     mechanisms.UNCLIPPED: Cause("update-clipping", "The deltas were not clipped.", _CLIP),
-    mechanisms.WEIGHTED: Cause(
-        "weighted-by-examples", f"The clients counted by their examples. {_SENSITIVITY}", _ALIKE
+    **dict.fromkeys(
+        [mechanisms.WEIGHTED, mechanisms.WEIGHTED_SUM],
+        Cause(
+            "weighted-by-examples", f"The clients counted by their examples. {_SENSITIVITY}", _ALIKE
+        ),
     ),
+    **{
+        name: Cause(
+            "client-dropped", f"The round is {name}.", "Look for a slice or a zip that loses it."
+        )
+        for name in (mechanisms.FIRST_LOST, mechanisms.LAST_LOST)
+    },
     mechanisms.PLAIN_MEAN: Cause(
         "update-clipping", "The deltas were not clipped, and counted by their examples.", _CLIP
     ),
@@ -40,6 +49,8 @@ _CAUSES = {
             mechanisms.WEIGHTS_CLIPPED,
             mechanisms.MEAN_CLIPPED,
             mechanisms.STRETCHED,
+            mechanisms.NORM_SQUARED,
+            mechanisms.NORMS_ADDED,
         )
     },
     mechanisms.UNWEIGHTED: Cause(
@@ -89,25 +100,23 @@ def name_noise_faults(noise: RunNoise, trains: bool) -> tuple[list[Cause], list[
         return (best - answer.gain) / unit + thresholds.NUMBER_COST * answer.numbers
 
     # The best possible fit takes up one squared deviation for each direction, by chance alone.
-    chance = Size.of_normal(len(answers)).limits(known.surprise, True)[1]
-    nothing = _Answer(None, 0.0)
+    chance = Size.of_normal(len(lengths)).limits(thresholds.FITS_BADLY, True)[1]
     if max(each.gain for each in answers) <= 2 * known.surprise * unit:
-        is_explained = shortfall(nothing) <= chance and not (
-            repeats or _is_lopsided(known, variance)
-        )
+        is_explained = not _is_more_than_noise(noise, variance)
         return list(_of_noise(known, _failures(noise))) if is_explained else [], []
 
     answers.sort(key=lambda each: round(shortfall(each), 3))
     first = answers[0]
     left = replace(size, squares=size.squares - first.gain)
-    if shortfall(first) > chance or not first.cause:
+    # More left over than the noise is due to be is likelier a mistake that no suspect describes.
+    is_too_much = first.noise is None and left.squares > left.limits(known.surprise, True)[1]
+    if shortfall(first) > chance or is_too_much or not first.cause:
         return [], []
     rivals = [it for it in answers[1:] if shortfall(it) < shortfall(first) + thresholds.CLEAR_LEAD]
-    rivals = [it for it in rivals if not it.cause or it.cause.kind != first.cause.kind]
-    if rivals:
-        options = dict.fromkeys(it.cause.evidence for it in (first, *rivals) if it.cause)
-        return [], [f"The noise leaves the cause open. These would fit: {' Or: '.join(options)}"]
-    return [first.cause, *_of_size_left(known, left, first)], []
+    options = " Or: ".join(dict.fromkeys(it.cause.evidence for it in (first, *rivals) if it.cause))
+    if any(not it.cause or it.cause.kind != first.cause.kind for it in rivals):
+        return [], [f"The noise leaves the cause open. These would fit: {options}"]
+    return [replace(first.cause, evidence=options), *_of_size_left(known, left, first)], []
 
 
 def _failures(noise: RunNoise) -> list[Failure]:
@@ -124,10 +133,11 @@ def _is_all_noise(noise: RunNoise) -> bool:
     return is_as_due and explained < thresholds.NEARLY_CLOSES * size.squares
 
 
-def _is_lopsided(noise: RunNoise, variance: float) -> bool:
-    """Whether one client's share is off, by more than too much noise could account for."""
-    failures = (each for audit in noise.audits.values() for each in audit.failures)
-    return variance < thresholds.AS_DUE and any(each.topic == "signal" for each in failures)
+def _is_more_than_noise(noise: RunNoise, variance: float) -> bool:
+    """Noise of the wrong size would not repeat, and only too much could move a client's share."""
+    topics = {each.topic for audit in noise.audits.values() for each in audit.failures}
+    is_lopsided = "signal" in topics and variance < thresholds.AS_DUE
+    return is_lopsided or any(each.topic in ("reuse", "correlation") for each in _failures(noise))
 
 
 def _gain_of_mixture(noise: RunNoise, suspects: Sequence[str]) -> float:
@@ -185,9 +195,7 @@ def _answers(noise: RunNoise, trains: bool) -> Iterator[_Answer]:
         factor = noise.bound_factor().value
         score, length = (float(each[0]) for each in noise.added_by_bound(np.array([factor])))
         bound = next(iter(noise.audits.values())).bound
-        seen = (
-            f"The deltas were clipped at {factor * bound:.3g}, where the recipe says {bound:.3g}."
-        )
+        seen = f"The round is as if the bound were {factor * bound:.3g}, and not {bound:.3g}."
         named = None if is_only_a_symptom(factor) else Cause("update-clipping", seen, _BOUND)
         yield _Answer(named, 2 * score - length, 2 if is_noise_alike else 1)
 
@@ -220,7 +228,16 @@ def _of_noise(noise: RunNoise, failures: Sequence[Failure]) -> Iterator[Cause]:
     size = evidence.size
     each_round = (audit.evidence.size.at_factor(size.factor) for audit in noise.audits.values())
     if not all(each.passes(noise.surprise, evidence.gaussian) for each in each_round):
-        return  # no one factor would account for it
+        sizes = {number: audit.evidence.size for number, audit in noise.audits.items()}
+        # A mistake in the clients' part that grows from round to round can only add.
+        limits = (each.squares <= each.limits(noise.surprise, True)[1] for each in sizes.values())
+        if evidence.gaussian and all(limits):
+            factors = listing(
+                [f"{each.factor:.3g} times in round {n}" for n, each in sizes.items()]
+            )
+            seen = f"The noise changes between rounds. Against its due, it is {factors}."
+            yield Cause("noise-scaled", seen, "Give every round noise of the same deviation.")
+        return
     uneven = [
         f"{each.factor:.3g} times in array {name}"
         for name, each in evidence.sizes.items()

@@ -19,7 +19,7 @@ from refimpl.checking.judge.noise.evidence import (
     Evidence,
     Failure,
     Size,
-    are_alike,
+    likeness,
     surprise_for,
 )
 from refimpl.checking.judge.noise.mechanisms import OTHER_RATE, Mechanism
@@ -44,6 +44,7 @@ class Audit:
     surprise: float  # of its tests
     scales: dict[str, float]
     sample: Array  # of the noise, to compare with other rounds'
+    starts: dict[str, Array]  # and the first values of each array that has enough
     # Of GaussianDP alone. An adaptive bound is noisy too, and so is known only within a range.
     bound: float = 0.0
     doubt: Range = (1.0, 1.0)  # the factors on it
@@ -180,8 +181,20 @@ class _Auditor:
             *self._of_peaks(noise, evidence, surprise),
         ]
         sample = noise[:: -(-len(noise) // tolerances.NOISE_SAMPLE)].astype(np.float32)
+        length = tolerances.ARRAY_START
+        starts = {
+            n: noise[p][:length].copy() for n, p in self.parts.items() if sizes[n].count >= length
+        }
         audit = Audit(
-            evidence, failures, surprise, mechanism.scales, sample, mechanism.bound, doubt, fit
+            evidence,
+            failures,
+            surprise,
+            mechanism.scales,
+            sample,
+            starts,
+            mechanism.bound,
+            doubt,
+            fit,
         )
         return self._with_next_bound(audit, variation is not None)
 
@@ -217,16 +230,14 @@ class _Auditor:
                 lines = np.moveaxis(array, axis, 0)
                 pairs = min(len(lines) // 2, -(-tolerances.NOISE_SAMPLE * len(lines) // array.size))
                 even, odd = lines[0 : 2 * pairs : 2].ravel(), lines[1 : 2 * pairs : 2].ravel()
-                if are_alike(even, odd, surprise, sizes[parameter.name].slack):
-                    yield Failure(
-                        "reuse", f"the noise repeats along axis {axis} of array {parameter.name}"
-                    )
+                what = f"neighbours along axis {axis} of array {parameter.name}"
+                yield from likeness(even, odd, surprise, sizes[parameter.name].slack, what)
         names = [parameter.name for parameter in sorted(parameters, key=lambda p: p.size)]
         for smaller, larger in itertools.pairwise(names):
             first = noise[self.parts[smaller]]
+            second = noise[self.parts[larger]][: len(first)]
             slack = sizes[smaller].slack + sizes[larger].slack
-            if are_alike(first, noise[self.parts[larger]][: len(first)], surprise, slack):
-                yield Failure("reuse", f"arrays {smaller} and {larger} have the same noise")
+            yield from likeness(first, second, surprise, slack, f"arrays {smaller} and {larger}")
 
     def _of_peaks(self, noise: Array, evidence: Evidence, surprise: float) -> Iterator[Failure]:
         reach = math.sqrt(2 * (surprise + math.log(self.count))) * evidence.deviation

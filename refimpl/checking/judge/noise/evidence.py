@@ -17,7 +17,7 @@ from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.noise.mechanisms import SCALED
 from refimpl.weights import Array
 
-Topic = Literal["signal", "size", "shape", "reuse", "peak", "bound"]
+Topic = Literal["signal", "size", "shape", "reuse", "correlation", "peak", "bound"]
 
 # The normal distribution is compared at these points.
 EDGES = np.linspace(-4, 4, 81)
@@ -181,14 +181,20 @@ class Evidence:
         return limit <= 1 / 2 or halved[1] < self.size.limits(surprise, self.gaussian)[0]
 
 
-def are_alike(first: Array, second: Array, surprise: float, slack: float) -> bool:
+def likeness(
+    first: Array, second: Array, surprise: float, slack: float, what: str
+) -> Iterator[Failure]:
     """Independent normal vectors have a cosine above t with a chance below (1 − t²)^((n − 1)/2).
 
     `slack` bounds the squares of what they may share besides noise.
     """
     lengths = float(np.linalg.norm(first) * np.linalg.norm(second))
     if first.size < 2 or not lengths:
-        return False
+        return
     limit = math.sqrt(1 - math.exp(-2 * surprise / (first.size - 1)))
     shared = slack + 2 * math.sqrt(2 * surprise * slack * lengths / first.size)
-    return abs(float(np.vdot(first, second))) > limit * lengths + shared
+    if (cosine := abs(float(np.vdot(first, second))) / lengths) > limit + shared / lengths:
+        if cosine > tolerances.SAME_NOISE:
+            yield Failure("reuse", f"{what} have the same noise")
+        else:
+            yield Failure("correlation", f"{what} have correlated noise")

@@ -20,6 +20,11 @@ OTHER_RATE = "as if the clients had another learning rate"
 UNCLIPPED = "as if the deltas were not clipped"
 PLAIN_MEAN = "as if it were the weighted mean of unclipped deltas"
 WEIGHTED = "as if clients counted by their examples"
+WEIGHTED_SUM = "as if the sum counted clients by their examples"
+FIRST_LOST = "as if the first client were left out"
+LAST_LOST = "as if the last client were left out"
+NORM_SQUARED = "as if the norm were left squared"
+NORMS_ADDED = "as if the norm were the sum of the arrays' norms"
 ARRAYS_CLIPPED = "as if each array were clipped by itself"
 VALUES_CLIPPED = "as if each value were clipped"
 WEIGHTS_CLIPPED = "as if the weights were clipped, and not their change"
@@ -91,7 +96,15 @@ def _gaussian(settings: GaussianDP, replay: Replay, arrivals: list[Arrival]) -> 
         return bound / np.maximum(norms, bound)
 
     # Most suspects are sums of the deltas, with other coefficients than the recipe's.
-    summed = [UNCLIPPED, PLAIN_MEAN, WEIGHTED, STRETCHED, WEIGHTS_CLIPPED]
+    summed = [
+        UNCLIPPED,
+        PLAIN_MEAN,
+        WEIGHTED,
+        STRETCHED,
+        NORM_SQUARED,
+        NORMS_ADDED,
+        WEIGHTS_CLIPPED,
+    ]
     sums = np.zeros((len(summed) + 2, layout.moving))
     *_, of_weights, of_arrays, of_values = sums
     norms = [np.zeros(0)]
@@ -102,7 +115,15 @@ def _gaussian(settings: GaussianDP, replay: Replay, arrivals: list[Arrival]) -> 
         shares = np.array([each.examples for each in block]) / examples
         kept = shrinking(np.sqrt(abs(start @ start - 2 * (deltas @ start) + lengths**2)))
         stretched = bound / np.where(lengths > 0, lengths, 1) / count
-        others = [0 * own + 1 / count, shares, shares * shrinking(lengths), stretched, kept / count]
+        others = [
+            np.full_like(own, 1 / count),
+            shares,
+            shares * shrinking(lengths),
+            stretched,
+            shrinking(lengths**2) / count,
+            shrinking(np.sqrt(squares).sum(axis=0)) / count,
+            kept / count,
+        ]
         sums[: len(summed)] += (np.array(others) - own).astype(deltas.dtype) @ deltas
         of_weights += start * float((1 - kept).sum() / count)
         for part, each in zip(parts.values(), shrinking(np.sqrt(squares)), strict=True):
@@ -114,6 +135,12 @@ def _gaussian(settings: GaussianDP, replay: Replay, arrivals: list[Arrival]) -> 
     unclipped = replay.delta + suspects[UNCLIPPED]
     suspects[MEAN_CLIPPED] = unclipped * shrinking(np.linalg.norm(unclipped)) - replay.delta
     suspects[SCALED] = replay.delta
+    suspects[WEIGHTED_SUM] = (replay.delta + suspects[WEIGHTED]) * len(
+        arrivals
+    ) / count - replay.delta
+    for name, lost in [(FIRST_LOST, arrivals[:1]), (LAST_LOST, arrivals[-1:])]:
+        clipped = (each.delta * shrinking(np.linalg.norm(each.delta)) for each in lost)
+        suspects[name] = sum(clipped, 0.0 * replay.delta) * (-1 / count)
     scales = dict.fromkeys(parts, settings.value_noise_multiplier * bound / count)
     variances = dict.fromkeys(parts, 1.0)
     return Mechanism(settings, arrivals, scales, variances, suspects, bound, np.concatenate(norms))
