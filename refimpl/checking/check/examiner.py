@@ -177,8 +177,10 @@ class Examiner:
         """Such a fault is named at the end, from all the rounds together."""
         if not (judgement.audit and judgement.audit.failures):
             return False
-        alone = self._noise_of({judgement.replay.variant.state.round: judgement.audit})
-        causes, notes = name_noise_faults(alone, judgement.replay.variant.trains)
+        number = judgement.replay.variant.state.round
+        before = {number - 1: self.audits[number - 1]} if number - 1 in self.audits else {}
+        latest = self._noise_of(before | {number: judgement.audit})
+        causes, notes = name_noise_faults(latest, judgement.replay.variant.trains)
         return bool(causes or notes or judgement.replay.matches or judgement.audit.doubt != (1, 1))
 
     def _judge_with_conventions(self, replay: Replay, own: Judgement | None) -> Judgement:

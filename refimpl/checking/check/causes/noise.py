@@ -110,7 +110,7 @@ def name_noise_faults(noise: RunNoise, trains: bool) -> tuple[list[Cause], list[
     left = replace(size, squares=size.squares - first.gain)
     # More left over than the noise is due to be is likelier a mistake that no suspect describes.
     is_too_much = first.noise is None and left.squares > left.limits(known.surprise, True)[1]
-    if shortfall(first) > chance or is_too_much or not first.cause:
+    if (best - first.gain) / unit > chance or is_too_much or not first.cause:
         return [], []
     rivals = [it for it in answers[1:] if shortfall(it) < shortfall(first) + thresholds.CLEAR_LEAD]
     options = " Or: ".join(dict.fromkeys(it.cause.evidence for it in (first, *rivals) if it.cause))
