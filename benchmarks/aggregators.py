@@ -1,4 +1,7 @@
-"""A round with each of TFF's recommended aggregators on both backends, and what its audit costs."""
+"""A round with each of TFF's recommended aggregators on both backends, and what its audit costs.
+
+That cost is what noise adds to a `check`, as a multiple of checking the same run without noise.
+"""
 
 import dataclasses
 import statistics
@@ -19,6 +22,7 @@ CASES = {
     "wide": Workload(classifier(ri.Dense(2000, "relu"), shape=(784,))),
 }
 AGGREGATORS = {
+    "mean": {},
     "dp": {"aggregator": ri.dp_aggregator(0.3, 10), "weighting": "unweighted"},
     "compression": {"aggregator": ri.compression_aggregator()},
     "secure": {"aggregator": ri.secure_aggregator()},
@@ -53,7 +57,7 @@ def measure(recipe: Any, cohort: Any) -> str:
     quiet = dataclasses.replace(recipe, aggregator=without_noise(recipe.aggregator))
     for alone in (False, True) if is_noisy(recipe.aggregator) else ():
         audited, replayed = milliseconds(*(checking(r, cohort, alone) for r in (recipe, quiet)))
-        row += f"{audited / replayed:13.1f}x"
+        row += f"{audited / replayed - 1:13.1f}x"
     return row
 
 

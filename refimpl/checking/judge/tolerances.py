@@ -128,6 +128,9 @@ RUN_FALSE_ALARMS = 1e-4
 # The error of an aggregate that is worked back from an optimizer's slot.
 RECOVERY_ULPS = 32.0
 
+# Of the largest product of two suspects: what rounding can leave of one that is 0 on paper.
+PRODUCT_ERROR = 1e-14
+
 # The noise's shape is tested only if all else is below this share of its squares.
 PURE_NOISE = 1e-2
 

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from refimpl.checking.judge import tolerances
+from refimpl.checking.judge.gaps import peak
 from refimpl.checking.judge.noise import bounds
 from refimpl.checking.judge.noise.bounds import BoundFit, Range
 from refimpl.checking.judge.noise.evidence import (
@@ -23,6 +24,7 @@ from refimpl.checking.judge.noise.evidence import (
     surprise_for,
 )
 from refimpl.checking.judge.noise.mechanisms import OTHER_RATE, Mechanism
+from refimpl.checking.judge.noise.products import products_of_sums
 from refimpl.checking.judge.noise.recovery import Recovered
 from refimpl.checking.judge.observation import Quantity
 from refimpl.checking.judge.perturbation import Perturbation
@@ -70,15 +72,14 @@ def audit_round(
     could_be_ties = any(each.topic != "size" or not is_too_small for each in audit.failures)
     if replay.variant.trains and (masks or could_be_ties or replay.target.allow_ties):
         for members, deviations in tolerances.ENSEMBLE_STAGES:
-            audit = auditor.audit(auditor.variation(members), deviations)
+            auditor.add_members(members)
+            audit = auditor.audit(deviations)
             if audit.evidence.size.slack < 1:  # less than one value's noise, so it hides nothing
                 break
     return audit, auditor.with_noise(audit)
 
 
 class _Auditor:
-    """Its vectors hold only the arrays that have noise, each divided by its scale."""
-
     def __init__(
         self, replay: Replay, mechanism: Mechanism, recovered: Recovered, masks: bool
     ) -> None:
@@ -89,30 +90,16 @@ class _Auditor:
         self.recovered = recovered
         self.masks = masks
         self.gaussian = isinstance(mechanism.settings, GaussianDP)
-        self.places = {name: replay.variant.layout.slices[name] for name in mechanism.scales}
-        lengths = [place.stop - place.start for place in self.places.values()]
-        ends = itertools.accumulate(lengths)
-        self.parts = {
-            n: slice(e - size, e) for n, e, size in zip(self.places, ends, lengths, strict=True)
-        }
-        self.count = sum(lengths)
-        self.members: list[Array] = []
-        self.without_noise = replay.variant.with_recipe(
-            aggregator=without_noise(replay.variant.recipe.aggregator)
-        )
+        self.parts = {name: replay.variant.layout.slices[name] for name in mechanism.scales}
+        self.members: list[Array] = []  # how far each lies from the replay
+        quiet = without_noise(replay.variant.recipe.aggregator)
+        self.without_noise = replay.variant.with_recipe(aggregator=quiet)
 
-    def scaled(self, vector: Array, out: Array | None = None) -> Array:
-        out = np.empty(self.count) if out is None else out
-        for name, scale in self.mechanism.scales.items():
-            np.multiply(vector[self.places[name]], 1 / scale, out[self.parts[name]], dtype=float)
-        return out
-
-    def variation(self, members: int) -> Array:
-        """How far replays with other rounding, or other masks, lie from this one."""
-        for member in range(len(self.members), members):
+    def add_members(self, count: int) -> None:
+        """Replays with other rounding, or other masks."""
+        for member in range(len(self.members), count):
             variant = Perturbation(member, self.masks).apply(self.without_noise)
-            self.members.append(self.scaled(self._change_under(variant)))
-        return np.array(self.members)
+            self.members.append(self._change_under(variant))
 
     def _change_under(self, variant: Variant) -> Array:
         aggregates: list[Array | None] = []
@@ -120,57 +107,78 @@ class _Auditor:
         return 0 * self.expected if aggregates[-1] is None else aggregates[-1] - self.expected
 
     @cached_property
-    def suspects(self) -> tuple[list[str], Array]:
-        suspects = dict(self.mechanism.suspects)
-        variant = self.without_noise
-        if self.gaussian and variant.trains:
-            # Clipping removes a delta's length, and so most of what another rate changes.
-            half = variant.edited(lambda round: round.with_hook(_halve_the_rate))
-            suspects[OTHER_RATE] = self._change_under(half)
-        matrix = np.empty((len(suspects), self.count))
-        for row, suspect in zip(matrix, suspects.values(), strict=True):
-            self.scaled(suspect, row)
-        return list(suspects), matrix
+    def _trained_suspects(self) -> dict[str, Array]:
+        """Clipping removes a delta's length, and so most of what another client rate changes."""
+        if not (self.gaussian and self.without_noise.trains):
+            return {}
+        half = self.without_noise.edited(lambda round: round.with_hook(_halve_the_rate))
+        return {OTHER_RATE: self._change_under(half)}
 
-    def audit(self, variation: Array | None = None, deviations: float = 0.0) -> Audit:
+    def _products(self, vectors: Sequence[Array]) -> dict[str, Array]:
+        """For each array, in units of its scale: of `vectors`, the suspects and the knots."""
         mechanism = self.mechanism
-        noise = self.scaled(self.recovered.delta - self.expected)
-        if variation is not None and self.masks:
-            noise -= (centre := variation.mean(axis=0))
-            variation = variation - centre
+        products = {}
+        for name, part in self.parts.items():
+            own = mechanism.coefficients[name]
+            coefficients = np.zeros(np.add(own.shape, len(vectors)))
+            coefficients[len(vectors) :, len(vectors) :] = own
+            np.fill_diagonal(coefficients[: len(vectors), : len(vectors)], 1)
+            pieces = [vector[part] for vector in (*vectors, *mechanism.vectors)]
+            products[name] = products_of_sums(coefficients / mechanism.scales[name], pieces)
+        return products
+
+    def audit(self, deviations: float = 0.0) -> Audit:
+        """`deviations` of the members' are allowed for."""
+        mechanism = self.mechanism
+        centre = np.mean(self.members, axis=0) if self.members and self.masks else 0.0
+        noise = self.recovered.delta - self.expected - centre
+        members = [member - centre for member in self.members]
+        names = [*self._trained_suspects, *mechanism.suspects]
+        by_array = self._products([noise, *members, *self._trained_suspects.values()])
+        products = np.sum([*by_array.values()], axis=0)
+        of_members = slice(1, 1 + len(members))
+        of_suspects = slice(of_members.stop, of_members.stop + len(names))
+        of_knots = slice(of_suspects.stop, None)
+
+        fit = None
         doubt = self.replay.target.bound_doubt
-        fit = (
-            BoundFit.of(mechanism, noise, *set(mechanism.scales.values()))
-            if self.gaussian
-            else None
-        )
-        # Another bound within the doubt would move the clients' part by at most this length.
-        unsure = math.sqrt(abs(fit.at(np.array(doubt))[1]).max()) if fit and doubt != (1, 1) else 0
-        error = self.scaled(self.recovered.error)
+        unsure = 0.0  # how far another bound within the doubt could move the clients' part
+        if self.gaussian:
+            fit = BoundFit(mechanism.knots, products[0, of_knots], products[of_knots, of_knots])
+            unsure = math.sqrt(abs(fit.at(np.array(doubt))[1]).max())
 
         sizes = {}
+        errors = []
         for name, part in self.parts.items():
-            other = np.linalg.norm(error[part]) + unsure
-            if variation is not None:
-                other += tolerances.SIZE_MULTIPLE * np.linalg.norm(variation[:, part], axis=1).max()
+            squares, *varying = np.diag(by_array[name])[: of_members.stop].tolist()
+            errors.append(
+                float(np.linalg.norm(self.recovered.error[part])) / mechanism.scales[name]
+            )
+            other = errors[-1] + unsure + tolerances.SIZE_MULTIPLE * max(varying, default=0) ** 0.5
             count = part.stop - part.start
             due = count * mechanism.variances[name]
-            squares = float(noise[part] @ noise[part])
             sizes[name] = Size(
-                count, squares, due, due * doubt[0] ** 2, count * doubt[1] ** 2, float(other**2)
+                count, squares, due, due * doubt[0] ** 2, count * doubt[1] ** 2, other**2
             )
 
-        names, suspects = self.suspects
-        products = suspects @ suspects.T
-        bias = np.sqrt(np.diag(products)) * (np.linalg.norm(error) + unsure)
+        between = products[of_suspects, of_suspects]
+        between = between + np.eye(len(names)) * tolerances.PRODUCT_ERROR * peak(between)
+        bias = np.sqrt(np.diag(between)) * (math.hypot(*errors) + unsure)
         scatter = np.zeros(len(names))
-        if variation is not None:
-            reaches = variation @ suspects.T
+        if members:
+            reaches = products[of_members, of_suspects]
             bias += abs(reaches.mean(axis=0))
             scatter = deviations**2 * reaches.var(axis=0, ddof=1)
-        directions = Directions(names, suspects @ noise, products, bias, scatter)
-        evidence = Evidence(self.gaussian, sizes, directions, self._shape(noise, sizes))
+        directions = Directions(names, products[0, of_suspects], between, bias, scatter)
+        return self._tested(noise, sizes, directions, fit)
 
+    def _tested(
+        self, noise: Array, sizes: dict[str, Size], directions: Directions, fit: BoundFit | None
+    ) -> Audit:
+        mechanism = self.mechanism
+        for name, part in self.parts.items():
+            noise[part] /= mechanism.scales[name]
+        evidence = Evidence(self.gaussian, sizes, directions, self._shape(noise, sizes))
         # Each array has at most four axes to compare along, and one other array.
         tests = evidence.tests + len(mechanism.arrivals) + 5 * len(sizes) + 3
         surprise = surprise_for(tolerances.ROUND_FALSE_ALARMS, tests)
@@ -180,45 +188,33 @@ class _Auditor:
             *self._of_reuse(noise, sizes, surprise),
             *self._of_peaks(noise, evidence, surprise),
         ]
-        sample = noise[:: -(-len(noise) // tolerances.NOISE_SAMPLE)].astype(np.float32)
+        sample = _evenly(noise, tolerances.NOISE_SAMPLE).copy()
         length = tolerances.ARRAY_START
         starts = {
             n: noise[p][:length].copy() for n, p in self.parts.items() if sizes[n].count >= length
         }
-        audit = Audit(
-            evidence,
-            failures,
-            surprise,
-            mechanism.scales,
-            sample,
-            starts,
-            mechanism.bound,
-            doubt,
-            fit,
-        )
-        return self._with_next_bound(audit, variation is not None)
+        of_bound = mechanism.bound, self.replay.target.bound_doubt, fit
+        audit = Audit(evidence, failures, surprise, mechanism.scales, sample, starts, *of_bound)
+        return self._with_next_bound(audit)
 
     def _shape(self, noise: Array, sizes: dict[str, Size]) -> Array:
         """Nothing is counted where something other than noise could bend the shape."""
         size = sum(sizes.values(), Size())
         if not (self.gaussian and size.slack < tolerances.PURE_NOISE * size.squares < math.inf):
             return np.zeros(len(EDGES) + 1)
-        values = noise[:: -(-len(noise) // tolerances.SHAPE_SAMPLE)]
+        values = _evenly(noise, tolerances.SHAPE_SAMPLE)
         width = (EDGES[1] - EDGES[0]) * math.sqrt(size.squares / size.count)
         bins = (values / width + (len(EDGES) + 1) / 2).clip(0, len(EDGES)).astype(int)
         return np.bincount(bins, minlength=len(EDGES) + 1).cumsum().astype(float)
 
     def _of_clients(self, noise: Array, evidence: Evidence, surprise: float) -> Iterator[Failure]:
         limit = math.sqrt(2 * surprise) * evidence.deviation + math.sqrt(evidence.size.slack)
-        inverse_scales, spread_out = np.zeros((2, len(self.expected)), self.expected.dtype)
-        for name, place in self.places.items():
-            inverse_scales[place] = (
-                min(self.mechanism.scales.values()) / self.mechanism.scales[name]
-            )
-            spread_out[place] = noise[self.parts[name]]
+        noise = noise.astype(self.expected.dtype)
+        scales = np.array([*self.mechanism.scales.values()])
         for arrival in self.mechanism.arrivals:
-            delta = arrival.delta * inverse_scales
-            if abs(delta @ spread_out) > limit * math.sqrt(delta @ delta):
+            pieces = [(arrival.delta[part], noise[part]) for part in self.parts.values()]
+            along, squares = np.array([(d @ n, d @ d) for d, n in pieces], float).T
+            if abs(along @ (1 / scales)) > limit * math.sqrt(squares @ scales**-2):
                 yield Failure("signal", f"the round differs in client {arrival.client}'s share")
 
     def _of_reuse(self, noise: Array, sizes: dict[str, Size], surprise: float) -> Iterator[Failure]:
@@ -240,19 +236,18 @@ class _Auditor:
             yield from likeness(first, second, surprise, slack, f"arrays {smaller} and {larger}")
 
     def _of_peaks(self, noise: Array, evidence: Evidence, surprise: float) -> Iterator[Failure]:
-        reach = math.sqrt(2 * (surprise + math.log(self.count))) * evidence.deviation
+        reach = math.sqrt(2 * (surprise + math.log(len(noise)))) * evidence.deviation
         for name, part in self.parts.items():
-            furthest = abs(noise[part]).max()
+            furthest = peak(noise[part])
             if not furthest <= reach + math.sqrt(evidence.sizes[name].slack):
-                yield Failure(
-                    "peak", f"a value of array {name} is off by {furthest:.3g} deviations", name
-                )
+                sentence = f"a value of array {name} is off by {furthest:.3g} deviations"
+                yield Failure("peak", sentence, name)
 
-    def _with_next_bound(self, audit: Audit, clients_vary: bool) -> Audit:
+    def _with_next_bound(self, audit: Audit) -> Audit:
         if not self.mechanism.settings.initial_estimates:
             return audit
         doubt = bounds.narrowed(audit.doubt, audit.evidence.size, audit.surprise)
-        blur = tolerances.VARYING_NORMS if clients_vary else tolerances.STEADY_NORMS
+        blur = tolerances.VARYING_NORMS if self.members else tolerances.STEADY_NORMS
         low, high = bounds.next_range(self.mechanism, doubt, audit.surprise, blur)
         if NEXT_BOUND not in (seen := self.replay.target.seen):
             return replace(audit, next_range=(low, high))
@@ -269,8 +264,8 @@ class _Auditor:
 
     def with_noise(self, audit: Audit) -> Replay:
         bound = {GaussianDP.name: math.prod(audit.next_range) ** 0.5} if audit.next_range else {}
-        noisy = {name: self.recovered.delta[place] for name, place in self.places.items()}
-        places = self.places  # so that the edit keeps no more of this round alive than it needs
+        noisy = {name: self.recovered.delta[place] for name, place in self.parts.items()}
+        places = self.parts  # so that the edit keeps no more of this round alive than it needs
 
         def edit(round: Round) -> Round:
             def aggregator(estimates: Estimates, deltas: WeightedDeltas) -> Aggregate:
@@ -285,6 +280,10 @@ class _Auditor:
         aggregates: list[Array | None] = []
         result = variant.finish(self.replay.uploads, on_aggregate=aggregates.append)
         return replace(self.replay, variant=variant, result=result, delta=aggregates[-1])
+
+
+def _evenly(values: Array, count: int) -> Array:
+    return values[:: math.ceil(len(values) / count)]
 
 
 def _halve_the_rate(step: LocalStep) -> None:

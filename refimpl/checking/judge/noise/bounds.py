@@ -1,14 +1,12 @@
 """What a round shows of GaussianDP's clipping bound: the one that it used, and the next."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from refimpl.checking.judge.noise.evidence import Size
-from refimpl.checking.judge.noise.mechanisms import UNCLIPPED, Mechanism
+from refimpl.checking.judge.noise.mechanisms import Mechanism
 from refimpl.descriptions.aggregators import GaussianDP
 from refimpl.engine.gaussian_dp import next_bound
 from refimpl.weights import Array
@@ -20,35 +18,27 @@ Range = tuple[float, float]
 class BoundFit:
     """How well the round is explained by f times the recipe's bound, for any f.
 
-    While the same clients are clipped, that adds V + f·W to the aggregate. So it is enough to keep,
-    for each number of clipped clients, the products of V and W with each other and with the noise.
+    While the same clients are clipped, what f adds to the aggregate is linear in f. So it is enough
+    to know what is added at the knots, where one more client is.
     """
 
-    norms: Array  # as multiples of the bound, in rising order
-    products: Array  # [clipped clients, (V, W), (V, W, noise)]
-
-    @classmethod
-    def of(cls, mechanism: Mechanism, noise: Array, scale: float) -> BoundFit:
-        assert isinstance(mechanism.settings, GaussianDP)
-        unit = 1 / (scale * mechanism.settings.clients_per_round)
-        vectors = np.stack([mechanism.suspects[UNCLIPPED] / scale, 0 * noise, noise])
-        products = [vectors[:2] @ vectors.T]
-        for index in np.argsort(-mechanism.norms):
-            delta = mechanism.arrivals[index].delta.astype(float)
-            # To clip one more client takes its delta from V, and gives its direction to W.
-            shares = unit * np.array([-1, mechanism.bound / (mechanism.norms[index] or 1), 0])
-            along = vectors @ delta
-            change = np.outer(shares, along) + np.outer(along + shares * (delta @ delta), shares)
-            products.append(products[-1] + change[:2])
-            vectors[0] += shares[0] * delta
-            vectors[1] += shares[1] * delta
-        return cls(np.sort(mechanism.norms) / mechanism.bound, np.array(products))
+    knots: Array  # rising, from 0
+    scores: Array  # what each adds · the noise
+    products: Array  # ... · what each adds
 
     def at(self, factors: Array) -> tuple[Array, Array]:
         """For what each factor adds: its product with the noise, and with itself."""
-        clipped = len(self.norms) - np.searchsorted(self.norms, factors, side="right")
-        (vv, vw, vn), (_, ww, wn) = np.moveaxis(self.products[clipped], 0, -1)
-        return vn + factors * wn, vv + 2 * factors * vw + factors**2 * ww
+        places = np.interp(factors, self.knots, np.arange(len(self.knots)))
+        low = np.minimum(places.astype(int), len(self.knots) - 2)
+        high = low + 1
+        a, b = high - places, places - low
+        products = self.products
+        lengths = (
+            a**2 * products[low, low]
+            + 2 * a * b * products[low, high]
+            + b**2 * products[high, high]
+        )
+        return a * self.scores[low] + b * self.scores[high], lengths
 
 
 def narrowed(doubt: Range, size: Size, surprise: float) -> Range:

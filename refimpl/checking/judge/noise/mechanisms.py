@@ -1,11 +1,12 @@
 """What an aggregator's noise should be in one round, and what usual mistakes would add to it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from refimpl.checking.judge.gaps import peak
 from refimpl.checking.judge.replay import Replay
 from refimpl.descriptions.aggregators import GaussianDP, Quantized, innermost
 from refimpl.engine.aggregators import behind_guards
@@ -35,7 +36,8 @@ NEAREST = "as if values were rounded to the nearest level"
 DOWN = "as if values were rounded down"
 UP = "as if values were rounded up"
 
-_BLOCK = 2**22  # values of the clients' deltas that are copied into one matrix at a time
+# Other bounds are tried at up to so many of the clients' norms, and on a straight line between.
+_KNOTS = 32
 
 
 class Arrival(NamedTuple):
@@ -55,9 +57,14 @@ class Mechanism:
     arrivals: Sequence[Arrival]
     scales: dict[str, float]  # of the arrays that have noise
     variances: dict[str, float]  # their mean variances, as shares of the scales' squares
-    suspects: dict[str, Array]  # what each would add to the aggregate
-    bound: float = 0.0  # of GaussianDP, and the clients' norms
-    norms: Array = field(default_factory=lambda: np.zeros(0))
+    # What each suspect would add to the aggregate is a sum of multiples of these vectors.
+    suspects: Sequence[str]
+    vectors: Sequence[Array]
+    coefficients: dict[str, Array]  # for each array: a row for each suspect, then for each knot
+    # Of GaussianDP alone.
+    bound: float = 0.0
+    norms: Array = field(default_factory=lambda: np.zeros(0))  # the clients'
+    knots: Array = field(default_factory=lambda: np.zeros(0))  # other bounds, as factors on it
 
 
 def mechanism_of(replay: Replay) -> Mechanism:
@@ -89,68 +96,68 @@ def _gaussian(settings: GaussianDP, replay: Replay, arrivals: list[Arrival]) -> 
     start = replay.variant.round.broadcast.weights[: layout.moving]
     bound = bound_of(settings, replay.variant.state.estimates)
     count = settings.clients_per_round
-    examples = sum(each.examples for each in arrivals) or 1
+    deltas = [each.delta for each in arrivals]
     parts = {name: part for name, part in layout.slices.items() if part.stop <= layout.moving}
+    lengths = np.sqrt([[float(delta[p] @ delta[p]) for delta in deltas] for p in parts.values()])
+    norms = np.linalg.norm(lengths, axis=0)
+    examples = np.array([each.examples for each in arrivals], float)
+    shares = examples / (examples.sum() or 1)
+    place = np.arange(len(deltas))
 
-    def shrinking(norms: Array | np.floating) -> Array:
+    def shrinking(norms: Array | float, bound: float = bound) -> Array:
         return bound / np.maximum(norms, bound)
 
-    # Most suspects are sums of the deltas, with other coefficients than the recipe's.
-    summed = [
-        UNCLIPPED,
-        PLAIN_MEAN,
-        WEIGHTED,
-        STRETCHED,
-        NORM_SQUARED,
-        NORMS_ADDED,
-        WEIGHTS_CLIPPED,
-    ]
-    sums = np.zeros((len(summed) + 2, layout.moving))
-    *_, of_weights, of_arrays, of_values = sums
-    norms = [np.zeros(0)]
-    for block, deltas in _in_blocks(arrivals):
-        squares = np.array([np.einsum("ij,ij->i", *[deltas[:, p]] * 2) for p in parts.values()])
-        norms.append(lengths := np.sqrt(squares.sum(axis=0, dtype=float)))
-        own = shrinking(lengths) / count
-        shares = np.array([each.examples for each in block]) / examples
-        kept = shrinking(np.sqrt(abs(start @ start - 2 * (deltas @ start) + lengths**2)))
-        stretched = bound / np.where(lengths > 0, lengths, 1) / count
-        others = [
-            np.full_like(own, 1 / count),
-            shares,
-            shares * shrinking(lengths),
-            stretched,
-            shrinking(lengths**2) / count,
-            shrinking(np.sqrt(squares).sum(axis=0)) / count,
-            kept / count,
-        ]
-        sums[: len(summed)] += (np.array(others) - own).astype(deltas.dtype) @ deltas
-        of_weights += start * float((1 - kept).sum() / count)
-        for part, each in zip(parts.values(), shrinking(np.sqrt(squares)), strict=True):
-            of_arrays[part] += (each / count - own).astype(deltas.dtype) @ deltas[:, part]
-        of_values += deltas.clip(-bound, bound, out=deltas).sum(axis=0) / count
-    of_values -= replay.delta
+    own = shrinking(norms)
+    of_mean = float(np.linalg.norm(sum(deltas, 0 * start))) / count
+    of_weights = np.sqrt(abs(start @ start - 2 * np.array([d @ start for d in deltas]) + norms**2))
+    # Each client's coefficient in the sum, under each suspect.
+    suspects = {
+        UNCLIPPED: np.ones_like(own),
+        PLAIN_MEAN: count * shares,
+        WEIGHTED: count * shares * own,
+        WEIGHTED_SUM: len(deltas) * shares * own,
+        FIRST_LOST: own * (place > 0),
+        LAST_LOST: own * (place < len(deltas) - 1),
+        STRETCHED: bound / np.where(norms > 0, norms, 1),
+        NORM_SQUARED: shrinking(norms**2),
+        NORMS_ADDED: shrinking(lengths.sum(axis=0)),
+        MEAN_CLIPPED: np.full_like(own, shrinking(of_mean)),
+        WEIGHTS_CLIPPED: shrinking(of_weights),
+        VALUES_CLIPPED: np.ones_like(own),
+        ARRAYS_CLIPPED: own,  # it differs from array to array, below
+        SCALED: own,
+    }
+    row = {name: index for index, name in enumerate(suspects)}
+    some = np.sort(norms)[np.linspace(0, len(norms) - 1, min(len(norms), _KNOTS), dtype=int)]
+    knots = np.unique([0.0, 1.0, *(some / bound)])
+    by_knots = [shrinking(norms, knot * bound) if knot else 0 * own for knot in knots]
 
-    suspects = dict(zip([*summed, ARRAYS_CLIPPED, VALUES_CLIPPED], sums, strict=True))
-    unclipped = replay.delta + suspects[UNCLIPPED]
-    suspects[MEAN_CLIPPED] = unclipped * shrinking(np.linalg.norm(unclipped)) - replay.delta
-    suspects[SCALED] = replay.delta
-    suspects[WEIGHTED_SUM] = (replay.delta + suspects[WEIGHTED]) * len(
-        arrivals
-    ) / count - replay.delta
-    for name, lost in [(FIRST_LOST, arrivals[:1]), (LAST_LOST, arrivals[-1:])]:
-        clipped = (each.delta * shrinking(np.linalg.norm(each.delta)) for each in lost)
-        suspects[name] = sum(clipped, 0.0 * replay.delta) * (-1 / count)
+    cut_off = sum((d - d.clip(-bound, bound) for d in deltas if peak(d) > bound), 0 * start)
+    shared = np.zeros((len(suspects) + len(knots), len(deltas) + 3))
+    of_deltas, (of_start, of_cut_off, of_aggregate) = shared[:, :-3], shared[:, -3:].T
+    of_deltas[:] = (np.array([*suspects.values(), *by_knots]) - own) / count
+    of_start[row[WEIGHTS_CLIPPED]] = (1 - suspects[WEIGHTS_CLIPPED]).sum() / count
+    of_cut_off[row[VALUES_CLIPPED]] = -1 / count
+    of_aggregate[row[SCALED]] = 1
+    coefficients = {name: shared.copy() for name in parts}
+    for each, of_array in zip(coefficients.values(), lengths, strict=True):
+        each[row[ARRAYS_CLIPPED], :-3] = (shrinking(of_array) - own) / count
+
     scales = dict.fromkeys(parts, settings.value_noise_multiplier * bound / count)
     variances = dict.fromkeys(parts, 1.0)
-    return Mechanism(settings, arrivals, scales, variances, suspects, bound, np.concatenate(norms))
-
-
-def _in_blocks(arrivals: list[Arrival]) -> Iterator[tuple[list[Arrival], Array]]:
-    size = max(1, _BLOCK // len(arrivals[0].delta)) if arrivals else 1
-    for first in range(0, len(arrivals), size):
-        block = arrivals[first : first + size]
-        yield block, np.stack([each.delta for each in block])
+    vectors = [*deltas, start, cut_off, replay.delta]
+    return Mechanism(
+        settings,
+        arrivals,
+        scales,
+        variances,
+        list(suspects),
+        vectors,
+        coefficients,
+        bound,
+        norms,
+        knots,
+    )
 
 
 def _quantized(settings: Quantized, replay: Replay, arrivals: list[Arrival]) -> Mechanism:
@@ -158,26 +165,31 @@ def _quantized(settings: Quantized, replay: Replay, arrivals: list[Arrival]) -> 
     assert replay.delta is not None
     counted = [each for each in arrivals if each.weight]
     total = sum(each.weight for each in counted)
-    down, up, nearest, plain = np.zeros((4, len(replay.delta)), replay.delta.dtype)
+    down, to_nearest, steps, plain = np.zeros((4, len(replay.delta)), replay.delta.dtype)
     scales = {}
     variances = {}
     for name, part in large_arrays(settings, replay.variant.layout).items():
-        squared_scale = variance = steps = 0.0
+        shares = []
+        variance = 0.0
         for each in counted:
-            levels, _, step = in_levels(each.delta[part], settings.bits)
-            step *= each.weight / total
-            above = levels - np.floor(levels)  # the chance of rounding up
-            squared_scale += step**2 / 4
-            variance += step**2 * float(np.mean(above) - above @ above / len(above))
-            steps += step
+            above, _, step = in_levels(each.delta[part], settings.bits)
+            above -= np.floor(above)  # the chance of rounding up
+            shares.append(step := step * each.weight / total)
+            variance += step**2 * float(above @ (1 - above)) / len(above)
             down[part] -= step * above
-            nearest[part] += step * np.rint(above)
+            to_nearest[part] += step * np.rint(above)
             plain[part] += each.delta[part]
-        nearest[part] += down[part]
-        up[part] = down[part] + steps
-        if squared_scale:
-            scales[name] = squared_scale**0.5
-            variances[name] = max(variance, 0) / squared_scale
-    plain = plain / max(len(counted), 1) - replay.delta
-    suspects = {NEAREST: nearest, DOWN: down, UP: up, UNWEIGHTED: plain, SCALED: replay.delta}
-    return Mechanism(settings, arrivals, scales, variances, suspects)
+        steps[part] = sum(shares)
+        if scale := float(np.linalg.norm(shares)) / 2:
+            scales[name] = scale
+            variances[name] = variance / scale**2
+    vectors = [down, to_nearest, steps, plain, replay.delta]
+    suspects = {
+        NEAREST: [1, 1, 0, 0, 0],
+        DOWN: [1, 0, 0, 0, 0],
+        UP: [1, 0, 1, 0, 0],
+        UNWEIGHTED: [0, 0, 0, 1 / max(len(counted), 1), -1],
+        SCALED: [0, 0, 0, 0, 1],
+    }
+    coefficients = dict.fromkeys(scales, np.array([*suspects.values()], float))
+    return Mechanism(settings, arrivals, scales, variances, list(suspects), vectors, coefficients)

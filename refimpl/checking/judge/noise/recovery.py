@@ -29,7 +29,7 @@ def recover(replay: Replay) -> Recovered | None:
     # Under SGD a step is linear in the aggregate, and so is every optimizer's accumulator.
     weights = layout.pack(replay.target.observed.weights)[: layout.moving]
     missed = layout.pack(replay.result.state.weights)[: layout.moving] - weights
-    delta = replay.delta + missed.astype(float) / unit_step
+    delta = replay.delta + missed / unit_step
     error = replay.allowance_of_each[: layout.moving] / unit_step
     if round.server_optimizer.settings.adaptive:
         if (seen := _recorded_slot(replay, slots[0])) is None:
@@ -38,11 +38,11 @@ def recover(replay: Replay) -> Recovered | None:
         if slots[0] == "accumulator":
             gain = unit_state.slots[0]
             own = layout.pack(replay.result.state.server_optimizer.slots["accumulator"])
-            delta[part] = replay.delta[part] + (seen.astype(float) - own) / gain
+            delta[part] = replay.delta[part] + (seen - own) / gain
             stored = seen
         else:
             gain = _gain_under(replay, seen)
-            delta[part] = (round.broadcast.weights[part].astype(float) - weights[part]) / gain
+            delta[part] = (round.broadcast.weights[part] - weights[part]) / gain
             stored = weights[part]
         ulps = tolerances.RECOVERY_ULPS * float(np.finfo(layout.dtype).eps)
         error[part] = ulps * (abs(stored) / gain + abs(weights[part]) + abs(delta[part]))
