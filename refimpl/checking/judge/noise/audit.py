@@ -74,7 +74,8 @@ def audit_round(
         for members, deviations in tolerances.ENSEMBLE_STAGES:
             auditor.add_members(members)
             audit = auditor.audit(deviations)
-            if audit.evidence.size.slack < 1:  # less than one value's noise, so it hides nothing
+            # Variation that is less than one value's noise hides nothing.
+            if not audit.failures and audit.evidence.size.slack < 1:
                 break
     return audit, auditor.with_noise(audit)
 
