@@ -12,7 +12,7 @@
 import numpy as np
 
 import refimpl as ri
-from refimpl.engine.steps import layer_steps
+from refimpl.engine.plan import layer_steps
 from refimpl.teaching.exercises import exercise, expect
 
 np.set_printoptions(precision=2, suppress=True)

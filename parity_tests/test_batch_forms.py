@@ -74,9 +74,9 @@ REFUSED = cases(
     {
         "no list": (lambda: 3, "a list of batches"),
         "one batch": (lambda: PLAIN[0], r"a pair \(x, y\)"),
-        "three parts": (each(lambda x, y: (x, y, y)), r"a pair \(x, y\)"),
+        "four parts": (each(lambda x, y: (x, y, y, y)), r"a pair \(x, y\)"),
         "other names": (each(lambda x, y: {"a": x, "b": y}), r"the fields \['a', 'b'\]"),
-        "weights": (each(lambda x, y: {"x": x, "y": y, "sample_weight": y}), "'sample_weight'"),
+        "weights": (each(lambda x, y: {"x": x, "y": y, "weights": y}), "'weights'"),
         "mask": (each(lambda x, y: {"x": x, "y": y, "__mask__": y}), "'__mask__'"),
         "ragged": (lambda: [([[1, 2], [3]], [0, 1])], "batch 0, x.*unequal length"),
         "nested inputs": (each(lambda x, y: ({"a": {"b": x}}, y)), "batch 0, x.*a dict"),

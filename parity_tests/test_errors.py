@@ -91,15 +91,15 @@ def test_bad_states_and_updates(make_backend):
     assert_refused(lambda: make_backend(MODEL), "FedAvg", "Model")
 
 
-class LSTM: ...
+class Attention: ...
 
 
 @pytest.mark.parametrize(
     ("call", "parts"),
     [
-        (lambda: ri.Model([ri.Dense(2), LSTM()], (2,)), ["layer 1", "LSTM", "Conv2D"]),
+        (lambda: ri.Model([ri.Dense(2), Attention()], (2,)), ["layer 1", "Attention", "Conv2D"]),
         (lambda: ri.Model([ri.Flatten], (2,)), ["layer 0", "the class"]),
-        (lambda: ri.Model([], (2,)), ["1 to 1000 layers"]),
+        (lambda: ri.Model([], (2,)), ["1 to 5000 layers"]),
         (lambda: ri.Model([ri.Dense(1)], 784), ["input_shape", "(784,)"]),
         (lambda: ri.Model([ri.Dense(1)], (2,), "float16"), ["float32", "float16"]),
         (lambda: ri.Model([ri.Conv2D(1, 3)], (784,)), ["conv2d", "height, width", "(784,)"]),
@@ -107,11 +107,11 @@ class LSTM: ...
         (lambda: ri.Model([ri.Reshape((5,))], (2, 3)), ["6 values", "(5,)"]),
         (lambda: ri.Model([ri.GroupNormalization(4)], (6,)), ["6 channels", "4"]),
         (lambda: ri.Model([ri.Dense(1, name="a"), ri.ReLU(name="a")], (2,)), ["'a' twice"]),
-        (lambda: ri.Model([ri.Dense(1), ri.Embedding(2, 2)], (2,)), ["layer 0"]),
+        (lambda: ri.Model([ri.Dense(1), ri.Embedding(2, 2)], (2,)), ["on an input"]),
         (lambda: ri.Model([ri.Dense(10**6)], (10**6,)), ["at most 1,000,000,000"]),
         (lambda: ri.Dense(0), ["Dense(units)", "at least 1"]),
-        (lambda: ri.Dense(2, "gelu"), ["activation", "'relu'", "'gelu'"]),
-        (lambda: ri.Dense(2, kernel_initializer="orthogonal"), ["'orthogonal'"]),
+        (lambda: ri.Dense(2, "mish"), ["activation", "'relu'", "'mish'"]),
+        (lambda: ri.Dense(2, kernel_initializer="identity"), ["'identity'"]),
         (lambda: ri.Conv2D(1, 3, 2, dilation_rate=2), ["strides or dilation"]),
         (lambda: ri.Dropout(1.0), ["below 1"]),
         (lambda: ri.Adam(0.1, epsilon=-1e-7), ["at least 0"]),
@@ -122,7 +122,7 @@ class LSTM: ...
         (lambda: ri.FedAvg(MODEL, weighting="batches"), ["'examples'", "'batches'"]),
         (lambda: ri.FedAvg(MODEL, loss="mse"), ["MeanSquaredError", "str"]),
         (lambda: ri.FedSGD(MODEL, ri.SGD(ri.PerBatch(ri.CosineDecay(1, 1)))), ["counts rounds"]),
-        (lambda: ri.FedAvg(ri.Model([ri.Dense(2)], (2, 2))), ["Flatten"]),
+        (lambda: ri.Model([ri.Flatten()], (None, 2)), ["fixed shape", "pool over the steps"]),
         (lambda: ri.FedAvg(ri.Model([ri.ReLU()], (2,))), ["trainable weights"]),
         (lambda: ri.predict(ri.Model([ri.Embedding(3, 1)], (1,)), [[[0]] * 3], [[3]]), ["0 to 2"]),
         (lambda: ri.Examples(X, Y[:2]), ["one label for each row"]),

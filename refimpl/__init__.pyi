@@ -34,29 +34,39 @@ from .descriptions.aggregators import (
 )
 from .descriptions.conventions import Conventions as Conventions
 from .descriptions.external import BatchResult as BatchResult, ExternalModel as ExternalModel
+from .descriptions.graph_layers import (
+    Add as Add,
+    Concatenate as Concatenate,
+    Input as Input,
+    Multiply as Multiply,
+)
 from .descriptions.layers import (
     Activation as Activation,
     AveragePooling2D as AveragePooling2D,
     BatchNormalization as BatchNormalization,
     Conv2D as Conv2D,
     Dense as Dense,
+    DepthwiseConv2D as DepthwiseConv2D,
     Dropout as Dropout,
     Embedding as Embedding,
     Flatten as Flatten,
-    GlobalAveragePooling1D as GlobalAveragePooling1D,
     GlobalAveragePooling2D as GlobalAveragePooling2D,
+    GlobalMaxPooling2D as GlobalMaxPooling2D,
     GroupNormalization as GroupNormalization,
     LayerNormalization as LayerNormalization,
     LeakyReLU as LeakyReLU,
     MaxPooling2D as MaxPooling2D,
+    Normalization as Normalization,
     ReLU as ReLU,
     Rescaling as Rescaling,
     Reshape as Reshape,
     Softmax as Softmax,
+    ZeroPadding2D as ZeroPadding2D,
 )
 from .descriptions.losses import (
     BinaryCrossentropy as BinaryCrossentropy,
     CategoricalCrossentropy as CategoricalCrossentropy,
+    MeanAbsoluteError as MeanAbsoluteError,
     MeanSquaredError as MeanSquaredError,
     SparseCategoricalCrossentropy as SparseCategoricalCrossentropy,
 )
@@ -83,6 +93,16 @@ from .descriptions.schedules import (
     LinearDecay as LinearDecay,
     PerBatch as PerBatch,
     PiecewiseConstantDecay as PiecewiseConstantDecay,
+)
+from .descriptions.sequence_layers import (
+    GRU as GRU,
+    LSTM as LSTM,
+    AveragePooling1D as AveragePooling1D,
+    Bidirectional as Bidirectional,
+    Conv1D as Conv1D,
+    GlobalAveragePooling1D as GlobalAveragePooling1D,
+    GlobalMaxPooling1D as GlobalMaxPooling1D,
+    MaxPooling1D as MaxPooling1D,
 )
 from .engine.backend import NumpyBackend as NumpyBackend
 from .engine.inference import predict as predict

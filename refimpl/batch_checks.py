@@ -2,6 +2,7 @@
 
 A cohort is a list or mapping of clients. A client is any iterable of batches, such as a list or a
 batched `tf.data.Dataset`. A batch is a pair (x, y), or a mapping or named tuple with such fields.
+A third part, or a field `sample_weight`, travels on in x: that becomes a mapping with such a key.
 """
 
 import re
@@ -14,9 +15,9 @@ from numpy.typing import ArrayLike
 
 from refimpl.backend import Batch, Cohort
 from refimpl.descriptions.external import ExternalModel
-from refimpl.descriptions.layers import Embedding
-from refimpl.descriptions.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
-from refimpl.descriptions.model import Model
+from refimpl.descriptions.losses import Loss, SparseCategoricalCrossentropy
+from refimpl.descriptions.model import Model, ModelInput
+from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError, brief
 from refimpl.weight_reading.holders import as_numbers, from_tensor
 from refimpl.weights import Array
@@ -31,8 +32,9 @@ _ENDLESS = -1  # tf.data.INFINITE_CARDINALITY
 # In order of preference. TFF's own datasets say "pixels" or "image", and "label".
 _INPUT_NAMES = ("x", "pixels", "image")
 _LABEL_NAMES = ("y", "label", "labels", "target", "targets")
-# Further fields, such as an id, are ignored; but not Keras's sample_weight or FedJAX's __mask__.
+# Further fields, such as an id, are ignored; but not one such as FedJAX's __mask__.
 _CHANGES_THE_LOSS = re.compile("weight|mask")
+SAMPLE_WEIGHT = "sample_weight"
 
 
 def clients_of(cohort: Cohort) -> Iterator[tuple[Hashable, Iterable[Batch]]]:
@@ -109,16 +111,24 @@ def split_batch(where: str, batch: object) -> tuple[Any, Any]:
     """A batch's x and y as they are, whether arrays, tensors or specs."""
     fields = batch._asdict() if hasattr(batch, "_asdict") else batch
     if isinstance(fields, Mapping) and (names := find_x_and_y(fields)):
-        for name in fields:
-            if name not in names and _CHANGES_THE_LOSS.search(str(name)):
-                hint = f"No loss here takes a mask or example weights. If it is neither: {_PICK}"
+        for name in fields.keys() - {*names, SAMPLE_WEIGHT}:
+            if _CHANGES_THE_LOSS.search(str(name)):
+                hint = f"Name a mask or weights {SAMPLE_WEIGHT!r}. If it is neither: {_PICK}"
                 raise InputError(where, "examples that count alike", f"the field {name!r}", hint)
-        return fields[names[0]], fields[names[1]]
+        return _weighted(fields[names[0]], fields.get(SAMPLE_WEIGHT)), fields[names[1]]
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return batch[0], batch[1]
+    if type(batch) is tuple and len(batch) == 3 and not isinstance(batch[2], tuple | Mapping):
+        return _weighted(batch[0], batch[2]), batch[1]
     if isinstance(fields, Mapping):
         raise InputError(where, "fields named x and y", f"the fields {brief(list(fields))}", _PICK)
     raise InputError(where, "a pair (x, y)", brief(batch), _NESTING)
+
+
+def _weighted(x: Any, weights: Any) -> Any:
+    if weights is None:
+        return x
+    return {**(x if isinstance(x, Mapping) else {"x": x}), SAMPLE_WEIGHT: weights}
 
 
 def find_x_and_y(names: Collection[Any]) -> tuple[Any, Any] | None:
@@ -130,7 +140,7 @@ def find_x_and_y(names: Collection[Any]) -> tuple[Any, Any] | None:
     y = next((name for name in _LABEL_NAMES if name in names), None)
     if y is None:
         return None
-    others = [name for name in names if name != y]
+    others = [name for name in names if name not in (y, SAMPLE_WEIGHT)]
     if len(others) == 1 and others[0] not in _LABEL_NAMES:
         return others[0], y
     return next(((x, y) for x in _INPUT_NAMES if x in others), None)
@@ -180,51 +190,98 @@ def _check_rows(where: str, x: Any, y: Array) -> None:
 def check_batches(
     model: Model | ExternalModel, loss: Loss, client: Hashable, batches: Any
 ) -> Iterator[Batch]:
-    """The batches in the model's dtype, with class labels as (n,) and others as (n, outputs)."""
+    """The batches in the model's dtype, with class labels as (n,) and others as (n, outputs).
+
+    A sequence's steps come after n.
+    """
     where = f"client {client!r}"
     for index, (x, y) in enumerate(read_batches(where, batches)):
         if isinstance(model, ExternalModel):  # only its own code knows what it takes
             _check_rows(f"{where}, batch {index}", x, y)
             yield x, y
             continue
-        x = check_inputs(f"{where}, batch {index}, x", x, model)
-        yield x, _check_labels(f"{where}, batch {index}, y", y, len(x), model, loss)
+        place = f"{where}, batch {index}"
+        inputs = check_inputs(f"{place}, x", x, model)
+        rows = len(next(iter(fields_of(inputs).values())))
+        labels = _check_labels(f"{place}, y", y, rows, model, loss)
+        if isinstance(x, Mapping) and SAMPLE_WEIGHT in x:
+            shape = labels.shape[: len(model.output_shape)]
+            weights = _check_weights(f"{place}, {SAMPLE_WEIGHT}", x[SAMPLE_WEIGHT], shape)
+            inputs = _weighted(inputs, weights.astype(model.dtype))
+        yield inputs, labels
 
 
-def check_inputs(where: str, value: ArrayLike, model: Model) -> Array:
-    if isinstance(value, Mapping):
-        hint = "A Model has one input; an ExternalModel takes a mapping."
-        raise InputError(where, "an array", f"a {type(value).__name__}", hint)
+def check_inputs(where: str, value: Any, model: Model) -> Any:
+    """One array or, for a model with several inputs, a mapping by their names."""
+    given = {name: part for name, part in fields_of(value).items() if name != SAMPLE_WEIGHT}
+    if len(model.inputs) == len(given) == 1:
+        return _check_input(where, next(iter(given.values())), model.inputs[0])
+    names = [each.name for each in model.inputs]
+    if len(names) == 1 or not given.keys() >= set(names):
+        expected = f"a mapping with the keys {names}" if len(names) > 1 else "an array"
+        found = f"the keys {list(given)}" if isinstance(value, Mapping) else brief(value)
+        raise InputError(where, expected, found, "A model has one key for each of its Inputs.")
+    x = {it.name: _check_input(f"{where}[{it.name!r}]", given[it.name], it) for it in model.inputs}
+    if len(rows := set(map(len, x.values()))) > 1:
+        raise InputError(where, "as many rows in every input", str(sorted(rows)), _NESTING)
+    return x
+
+
+def _check_input(where: str, value: ArrayLike, wanted: ModelInput) -> Array:
     x = as_numbers(where, value)
-    if x.shape[1:] != model.input_shape:
-        sizes = ", ".join(map(str, model.input_shape))
+    if x.shape[1:] != wanted.shape and not _fits(x.shape[1:], wanted.shape):
+        sizes = ", ".join(str(size or "steps") for size in wanted.shape)
         hint = f"Reshape it, as in x.reshape(-1, {sizes}), or change the model's input_shape."
         raise InputError(where, f"shape (n, {sizes})", str(x.shape), hint)
-    if isinstance(first := model.layers[0], Embedding):
-        _check_indices(where, x, first.input_dim, "Raise the Embedding's input_dim, or renumber.")
-    return np.ascontiguousarray(x, model.input_dtype)
+    if wanted.vocabulary:
+        _check_indices(where, x, wanted.vocabulary, "Raise the Embedding's input_dim, or renumber.")
+    return np.ascontiguousarray(x, wanted.dtype)
+
+
+def _fits(shape: Shape, wanted: Shape) -> bool:
+    """An open length takes any number of steps but 0."""
+    pairs = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(size and it in (size, None) for size, it in pairs)
 
 
 def _check_labels(where: str, value: Array, rows: int, model: Model, loss: Loss) -> Array:
     y = as_numbers(where, value)
-    (outputs,) = model.output_shape
+    *steps, outputs = model.output_shape
     sparse = isinstance(loss, SparseCategoricalCrossentropy)
     width = 1 if sparse else outputs
-    if y.shape != (rows, width) and not (width == 1 and y.shape == (rows,)):
-        expected = f"shape {(rows,) if width == 1 else (rows, width)} for {type(loss).__name__}"
+    found = y.shape
+    if width == 1 and y.ndim == len(steps) + 1:
+        y = y[..., None]
+    if y.shape[:1] != (rows,) or not _fits(y.shape[1:], (*steps, width)):
+        wanted = (rows, *steps) if width == 1 else (rows, *steps, width)
         hint = (
-            "Give one label a row: class numbers for SparseCategoricalCrossentropy, "
-            "one value an output for the other losses."
+            f"Give one label a {'step' if steps else 'row'}: class numbers for "
+            "SparseCategoricalCrossentropy, one value an output for the other losses."
         )
-        raise InputError(where, expected, str(y.shape), hint)
-    if sparse:
+        hint += " For one label an example, add a Flatten to the model." if steps else ""
+        raise InputError(where, f"shape {wanted} for {type(loss).__name__}", str(found), hint)
+    if isinstance(loss, SparseCategoricalCrossentropy):
         hint = f"The model has {outputs} outputs; number the classes from 0, or add outputs."
-        _check_indices(where, y, outputs, hint)
-        return y.reshape(rows).astype(np.int32, copy=False)
-    if not isinstance(loss, MeanSquaredError) and (outside := y[(y < 0) | (y > 1)]).size:
+        ignored = loss.ignore_class
+        _check_indices(where, y if ignored is None else y * (y != ignored), outputs, hint)
+        return y[..., 0].astype(np.int32, copy=False)
+    if loss.has_accuracy and (outside := y[(y < 0) | (y > 1)]).size:
         hint = "For class numbers, use SparseCategoricalCrossentropy."
         raise InputError(where, "labels from 0 to 1", brief(outside[0]), hint)
-    return y.reshape(rows, width).astype(model.dtype, copy=False)
+    return y.astype(model.dtype, copy=False)
+
+
+def _check_weights(where: str, value: ArrayLike, labels: Shape) -> Array:
+    """One for each example or for each label, as an array of the labels' shape."""
+    weights = as_numbers(where, value)
+    if weights.shape not in (labels[:1], (labels[0], 1), labels):
+        hint = "Give one weight for each example, or for each label."
+        raise InputError(where, f"shape {labels}", str(weights.shape), hint)
+    if (weights < 0).any():
+        raise InputError(where, "weights of at least 0", brief(weights.min()), "Check them.")
+    if weights.shape != labels:
+        weights = weights.reshape(labels[0], *[1] * (len(labels) - 1))
+    return np.broadcast_to(weights, labels)
 
 
 def _check_indices(where: str, values: Array, count: int, hint: str) -> None:

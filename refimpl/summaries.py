@@ -34,7 +34,8 @@ def _model(model: Model) -> Any:
         for layer, shape in zip(model.layers, model.shapes[1:], strict=True)
     ]
     trainable = sum(parameter.size for parameter in model.with_role("trainable"))
-    title = f"Model on inputs of shape {model.input_shape}: {model.size:,} {model.dtype} weights"
+    shapes = ", ".join(str(each.shape) for each in model.inputs)
+    title = f"Model on inputs of shape {shapes}: {model.size:,} {model.dtype} weights"
     title += f", {trainable:,} of them trainable" if trainable < model.size else ""
     return Group(Text(title), _table(["name", "layer", "output"], ["weights"], rows, len(rows)))
 

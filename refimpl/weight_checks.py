@@ -88,8 +88,8 @@ def check_update(recipe: Recipe, update: Any) -> ClientUpdate:
 
 def _check_metrics(recipe: Recipe, where: str, metrics: Any) -> Metrics:
     """A round's metrics are the clients' means, pooled by their counts, so none can be left out."""
-    means = ["loss", "accuracy"] if recipe.loss.has_accuracy and recipe.model.layers else ["loss"]
-    counts = ["num_examples", "num_batches"]
+    counts = [name for name in recipe.metric_names if name.startswith("num_")]
+    means = [name for name in recipe.metric_names if name not in counts]
     if not isinstance(metrics, Mapping) or not metrics.keys() >= {*means, *counts}:
         placeholder = dict.fromkeys(means, 0.0) | dict.fromkeys(counts, 1)
         hint = f"They do not affect the weights; if you have none, pass {placeholder}."

@@ -2,6 +2,14 @@
 
 from collections.abc import Callable
 
+from refimpl.baselines import (
+    cifar_resnet18 as cifar_resnet18,
+    emnist_autoencoder as emnist_autoencoder,
+    emnist_cnn as emnist_cnn,
+    shakespeare_lstm as shakespeare_lstm,
+    stackoverflow_lstm as stackoverflow_lstm,
+    stackoverflow_tags as stackoverflow_tags,
+)
 from refimpl.descriptions.initializers import LecunNormal
 from refimpl.descriptions.layers import (
     Conv2D,

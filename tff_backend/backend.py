@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, Metrics, RoundResult, State
 from refimpl.descriptions.aggregators import GaussianDP, initial_estimates, innermost
+from refimpl.descriptions.layers import Dropout
 from refimpl.descriptions.recipes import MimeLite, Recipe, check_recipe, own_layers
 from refimpl.errors import InputError
 from refimpl.files.weights import check_weights, copy_start_weights
@@ -24,7 +25,7 @@ from tff_backend.processes import borrows_mime, processes_for
 from tff_backend.schedules import round_rates
 from tff_backend.server_half import run_server
 from tff_backend.states import Translator
-from tff_backend.to_keras import to_keras
+from tff_backend.to_keras import initial_weights
 
 
 class TffBackend:
@@ -39,6 +40,15 @@ class TffBackend:
         if isinstance(last := innermost(recipe.aggregator), GaussianDP) and last.seed is not None:
             hint = "TFF's noise cannot be seeded. Leave the seed out, or use NumpyBackend."
             raise InputError("TffBackend", "GaussianDP without a seed", "one with a seed", hint)
+        for node in self._model.nodes:
+            if (
+                isinstance(node.layer, Dropout)
+                and node.layer.seed is not None
+                and None in node.inputs
+            ):
+                hint = "The engine cannot repeat TFF's masks there. Leave the seed out."
+                expected = "no seeded Dropout on sequences of open length"
+                raise InputError("TffBackend", expected, node.name, hint)
         self._names = Translator(recipe)
 
     def initialize(self, weights: WeightsLike | None = None) -> State:
@@ -46,7 +56,7 @@ class TffBackend:
         recipe = self.recipe
         names = self._names
         if weights is None:
-            weights = to_keras(self._model, seed=recipe.seed).get_weights()
+            weights = initial_weights(self._model, recipe.seed)
         weights = copy_start_weights(recipe.model, weights)
         specs = [tf.TensorSpec(array.shape, array.dtype) for array in names.to_delta(weights)]
         fresh: dict[str, Any] = {
@@ -82,9 +92,10 @@ class TffBackend:
         tff_weights = self._names.to_tff(check_weights(self.recipe.model, weights))
         clients: dict[Hashable, Metrics] = {}
         for group in in_groups(feeds(self.recipe, 0, cohort)):
-            process = processes_for(self.recipe, group).evaluation
+            processes = processes_for(self.recipe, group)
+            process = processes.evaluation
             start = process.blank_state()._replace(global_model_weights=tff_weights)
-            measured = process.next(start, [feed.dataset for feed in group]).metrics["client_work"]
+            measured = process.next(start, processes.datasets(group)).metrics["client_work"]
             scores = metrics.finalize_each(self.recipe, measured["eval"]["current_round_metrics"])
             clients.update(zip((feed.client for feed in group), scores, strict=True))
         return Evaluation(metrics.pool(self.recipe, list(clients.values())), clients)
@@ -92,12 +103,13 @@ class TffBackend:
     def _stock_round(self, state: State, clients: list[Feed]) -> RoundResult | None:
         """None if TFF dropped a client. It does not say which, but the halves do."""
         recipe = self.recipe
-        process = processes_for(self.recipe, clients).whole_round
+        processes = processes_for(self.recipe, clients)
+        process = processes.whole_round
         start = self._names.write_state(process.blank_state(), state)
         start = start._replace(
             aggregator=with_estimates(start.aggregator, state.estimates, recipe.aggregator)
         )
-        after, measured = process.next(start, [feed.dataset for feed in clients])
+        after, measured = process.next(start, processes.datasets(clients))
         expected_weight = sum(feed.weight(recipe.weighting) for feed in clients)
         if measured["aggregator"]["total_weight"] != expected_weight:
             return None

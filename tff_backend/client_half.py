@@ -16,9 +16,10 @@ from tff_backend.states import Translator
 def run_clients(recipe: Recipe, state: State, clients: Iterable[Feed]) -> Iterator[ClientUpdate]:
     names = Translator(recipe)
     for group in in_groups(clients):
-        process = processes_for(recipe, group).client_half
+        processes = processes_for(recipe, group)
+        process = processes.client_half
         start = names.write_state(process.blank_state(), state)
-        after, measured = process.next(start, [feed.dataset for feed in group])
+        after, measured = process.next(start, processes.datasets(group))
         sent = unstack(after.client_work[1] if borrows_mime(recipe) else after.aggregator)
         gradients = unstack(after.client_work[1]) if isinstance(recipe, MimeLite) else None
         scores = metrics.finalize_each(recipe, measured["client_work"]["train"])

@@ -9,7 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from refimpl.descriptions.layers import DEFAULT_NAMES
+from refimpl.descriptions.graph_layers import Input
+from refimpl.descriptions.layer_names import DEFAULT_NAMES
 
 
 def back_to_eager(keras_model: Any) -> None:
@@ -23,8 +24,11 @@ def all_layers(keras_model: Any) -> list[Any]:
 
 def undo_own_tracing() -> None:
     """For every class that `TffBackend` may have used."""
-    layers = [getattr(tf.keras.layers, kind.__name__) for kind in DEFAULT_NAMES]
-    metrics = [tf.keras.metrics.Sum, tf.keras.metrics.SparseCategoricalAccuracy]
+    layers = [
+        getattr(tf.keras.layers, kind.__name__) for kind in DEFAULT_NAMES if kind is not Input
+    ]
+    layers += [tf.keras.layers.LSTMCell, tf.keras.layers.GRUCell]
+    metrics = [tf.keras.metrics.Sum, tf.keras.metrics.Mean]
     _swap_back([tf.keras.Sequential, tf.keras.layers.InputLayer, *layers, *metrics])
 
 

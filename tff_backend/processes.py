@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -47,13 +47,17 @@ class Process:
 
 
 class Processes:
-    def __init__(self, recipe: Recipe, guarded: bool) -> None:
+    def __init__(self, recipe: Recipe, guarded: bool, weighted: bool) -> None:
         self.recipe = recipe
-        self.model_fn = lambda: tff_model(recipe, guarded=guarded)
+        self.weighted = weighted
+        self.model_fn = lambda: tff_model(recipe, guarded=guarded, weighted=weighted)
         # The iterator is the faster loop, but under it seeded Dropout differs from call to call.
         seeded = any(isinstance(x, Dropout) and x.seed is not None for x in recipe.model.layers)
         loops = tff.learning.LoopImplementation
         self.loop = loops.DATASET_REDUCE if seeded else loops.DATASET_ITERATOR
+
+    def datasets(self, clients: Iterable[Feed]) -> list[Any]:
+        return [feed.dataset(self.weighted) for feed in clients]
 
     @functools.cached_property
     def whole_round(self) -> Process:
@@ -137,7 +141,7 @@ def borrows_mime(recipe: Recipe) -> bool:
     return isinstance(recipe, FedSGD) and recipe.model.dtype == "float64"
 
 
-def processes_for(recipe: Recipe, clients: Iterable[Feed] = ()) -> Processes:
+def processes_for(recipe: Recipe, clients: Sequence[Feed] = ()) -> Processes:
     """A build takes seconds, so recipes that differ only in rates and seed share one."""
     blanks: dict[str, Any] = {
         name: replace(optimizer, learning_rate=0.0)
@@ -148,7 +152,8 @@ def processes_for(recipe: Recipe, clients: Iterable[Feed] = ()) -> Processes:
     guarded = any(map(needs_guard, recipe.model.layers)) and any(
         feed.has_nan_or_empty_batch for feed in clients
     )
-    return _cached(replace(recipe, seed=0, **blanks), guarded)
+    weighted = any(feed.has_weights for feed in clients)
+    return _cached(replace(recipe, seed=0, **blanks), guarded, weighted)
 
 
 def _without_rule(aggregator: Aggregator) -> Aggregator:

@@ -6,10 +6,14 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from refimpl.descriptions import losses
-from refimpl.descriptions.layers import BatchNormalization, Conv2D, Dropout, Layer, MaxPooling2D
+from refimpl.descriptions import layers, losses, sequence_layers
+from refimpl.descriptions.layers import BatchNormalization, Dropout, Layer, Normalization
 from refimpl.descriptions.recipes import Recipe, own_layers
-from tff_backend.to_keras import keras_layer, keras_twin
+from tff_backend.tff_losses import keras_loss, keras_metrics
+from tff_backend.to_keras import KerasGraph
+
+_MAX_POOLS = layers.MaxPooling2D, sequence_layers.MaxPooling1D
+_CONVOLUTIONS = layers.Conv2D, layers.DepthwiseConv2D, sequence_layers.Conv1D
 
 
 def takes_seed(layer: Layer) -> bool:
@@ -19,7 +23,7 @@ def takes_seed(layer: Layer) -> bool:
 
 def needs_guard(layer: Layer) -> bool:
     """In TFF, a batch of no rows makes these crash or give NaN, and max-pooling hides a NaN."""
-    return isinstance(layer, Conv2D | MaxPooling2D | BatchNormalization)
+    return isinstance(layer, (*_CONVOLUTIONS, *_MAX_POOLS, BatchNormalization))
 
 
 def weight_names(recipe: Recipe) -> tuple[list[str], list[str]]:
@@ -31,70 +35,72 @@ def weight_names(recipe: Recipe) -> tuple[list[str], list[str]]:
 
 # Federated evaluation calls this inside a tf.function, where AutoGraph would rewrite it.
 @tf.autograph.experimental.do_not_convert
-def tff_model(recipe: Recipe, *, guarded: bool = False) -> Any:
+def tff_model(recipe: Recipe, *, guarded: bool = False, weighted: bool = False) -> Any:
     model = own_layers("TffBackend", recipe)
-    x_spec: Any = tf.TensorSpec([None, *model.input_shape], model.input_dtype)
-    inputs = x = tf.keras.Input(model.input_shape, dtype=model.input_dtype.name)
-    if any(map(takes_seed, model.layers)):
-        inputs = (x, tf.keras.Input((), dtype="int64"))
-        x_spec = (x_spec, tf.TensorSpec([1], tf.int64))
-    statistics = []
-    for position, layer in enumerate(model.layers):
-        if isinstance(layer, Dropout) and takes_seed(layer):
-            x = _StatelessDropout(layer.rate, position, model.dtype)(x, inputs[1])
-            continue
-        twin = keras_layer(model, layer, recipe.seed)
-        if isinstance(layer, BatchNormalization) and not layer.tracks_statistics:
-            x = twin(x, training=False)
-            continue
-        x = _guarded(twin, x) if guarded and needs_guard(layer) else twin(x)
-        statistics += twin.non_trainable_weights if layer.trainable else []
+    seed = tf.keras.Input((), dtype="int64")
 
-    y_spec = tf.TensorSpec([None, *model.output_shape], model.dtype)
+    def call(position: int, layer: Layer, twin: Any, x: Any) -> Any:
+        if isinstance(layer, Dropout) and takes_seed(layer):
+            return _StatelessDropout(layer.rate, position, model.dtype)(x, seed)
+        if isinstance(layer, BatchNormalization) and not layer.tracks_statistics:
+            return twin(x, training=False)
+        if isinstance(layer, Normalization):
+            _read_statistics_in_each_call(twin)
+        return _guarded(twin, x) if guarded and needs_guard(layer) else twin(x)
+
+    graph = KerasGraph(model, recipe.seed, call)
+    inputs: Any = graph.inputs
+    x_spec = tf.nest.map_structure(lambda it: tf.TensorSpec(it.shape, it.dtype), inputs)
+    if any(map(takes_seed, model.layers)):
+        inputs = (inputs, seed)
+        x_spec = (x_spec, tf.TensorSpec([1], tf.int64))
+    labels = [None, *model.output_shape[:-1]]
+    y_spec: Any = tf.TensorSpec([None, *model.output_shape], model.dtype)
     if isinstance(recipe.loss, losses.SparseCategoricalCrossentropy):
-        y_spec = tf.TensorSpec([None], tf.int32)
+        y_spec = tf.TensorSpec(labels, tf.int32)
     with warnings.catch_warnings():
         # TFF warns that it loses the statistics; here the recipe has chosen what becomes of them.
         warnings.filterwarnings("ignore", "Batch Normalization contains")
         stock = tff.learning.models.from_keras_model(
-            tf.keras.Model(inputs, x),
-            keras_twin(tf.keras.losses, recipe.loss),
-            input_spec=(x_spec, y_spec),
-            metrics=_accuracy(recipe),
+            tf.keras.Model(inputs, graph.output),
+            keras_loss(recipe.loss, weighted),
+            input_spec=(
+                x_spec,
+                (y_spec, tf.TensorSpec(labels, model.dtype)) if weighted else y_spec,
+            ),
+            metrics=keras_metrics(recipe),
         )
-    averaged = statistics and recipe.statistics == "averaged"
-    return _ReturningStatistics(stock, statistics) if averaged else stock
+    return _InRecipesOrder(stock, recipe, graph.variables)
+
+
+def _read_statistics_in_each_call(layer: Any) -> None:
+    """Keras's Normalization copies them once, and would miss those that the server sends."""
+    stock = layer.call
+
+    def call(x: Any) -> Any:
+        layer.finalize_state()
+        return stock(x)
+
+    layer.call = call
 
 
 def _guarded(layer: Any, x: Any) -> Any:
     """Lends a batch of no rows one row of zeros, and keeps a NaN that pooling would lose."""
     rows = tf.shape(x)[0]
     # Not tf.pad, which oneDNN merges into a frozen convolution and then ignores for rows.
-    x = tf.concat([x, tf.zeros([tf.maximum(1 - rows, 0), *x.shape[1:]], x.dtype)], axis=0)
+    lent = tf.concat([[tf.maximum(1 - rows, 0)], tf.shape(x)[1:]], axis=0)
+    x = tf.ensure_shape(tf.concat([x, tf.zeros(lent, x.dtype)], axis=0), x.shape)
     y = layer(x)
-    if isinstance(layer, tf.keras.layers.MaxPooling2D):
+    if isinstance(layer, tf.keras.layers.MaxPooling2D | tf.keras.layers.MaxPooling1D):
         lost = layer(tf.cast(tf.math.is_nan(x), x.dtype)) > 0
         y = y * tf.where(lost, tf.constant(float("nan"), x.dtype), tf.constant(1, x.dtype))
     return y[:rows]
 
 
-def _accuracy(recipe: Recipe) -> list[Any]:
-    # Keras casts the outputs to the metric's dtype, where float32 could make false ties.
-    metrics = tf.keras.metrics
-    settings = {"name": "accuracy", "dtype": recipe.model.dtype}
-    match recipe.loss:
-        case losses.SparseCategoricalCrossentropy():
-            return [metrics.SparseCategoricalAccuracy(**settings)]
-        case losses.CategoricalCrossentropy():
-            return [metrics.CategoricalAccuracy(**settings)]
-        case losses.BinaryCrossentropy(from_logits=from_logits):
-            return [metrics.BinaryAccuracy(threshold=0.0 if from_logits else 0.5, **settings)]
-    return []
-
-
 class _StatelessDropout(tf.keras.layers.Layer):
     def __init__(self, rate: float, position: int, dtype: str) -> None:
         super().__init__(dtype=dtype)
+        self.supports_masking = True
         self.rate = rate
         self.position = position
 
@@ -105,26 +111,28 @@ class _StatelessDropout(tf.keras.layers.Layer):
         return tf.nn.experimental.stateless_dropout(x, self.rate, seed, rng_alg="philox")
 
 
-class _ReturningStatistics(tff.learning.models.VariableModel):
-    """Gets BatchNorm's statistics back to the server, where TFF sends only what is trainable.
+class _InRecipesOrder(tff.learning.models.VariableModel):
+    """Lists the variables as `weight_names` does, and returns BatchNorm's statistics to the server.
 
-    Each statistic has a trainable stand-in, whose gradient is the step that Keras would have
-    taken. `optimizers.PassingStatistics` applies that step unchanged.
+    TFF sends back only what is trainable. So each statistic has a trainable stand-in, whose
+    gradient is the step that Keras would have taken. `optimizers.PassingStatistics` applies it.
     """
 
-    def __init__(self, stock: Any, statistics: list[Any]) -> None:
+    trainable_variables = property(lambda self: self._moving)
+    non_trainable_variables = property(lambda self: self._fixed)
+
+    def __init__(self, stock: Any, recipe: Recipe, variables: dict[str, Any]) -> None:
         self.stock = stock
-        self.statistics = statistics
-        self.stand_ins = [tf.Variable(tf.zeros(s.shape, s.dtype)) for s in statistics]
-
-    @property
-    def trainable_variables(self) -> list[Any]:
-        return [*self.stock.trainable_variables, *self.stand_ins]
-
-    @property
-    def non_trainable_variables(self) -> list[Any]:
-        returned = {id(statistic) for statistic in self.statistics}
-        return [v for v in self.stock.non_trainable_variables if id(v) not in returned]
+        returned = [p for p in recipe.moving if p.role == "statistic"]
+        counters = [p for p in recipe.model.parameters if variables[p.name].dtype.is_integer]
+        stand_ins = {
+            p.name: tf.Variable(tf.zeros(p.shape, recipe.model.dtype))
+            for p in (*returned, *counters)
+        }
+        self.statistics = [variables[p.name] for p in returned]
+        self.stand_ins = [stand_ins[p.name] for p in returned]
+        listed = variables | stand_ins
+        self._moving, self._fixed = ([listed[n] for n in names] for names in weight_names(recipe))
 
     def _load_statistics(self) -> None:
         for statistic, stand_in in zip(self.statistics, self.stand_ins, strict=True):

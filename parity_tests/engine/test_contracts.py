@@ -10,6 +10,7 @@ import pytest
 import refimpl as ri
 from parity_tests.small import MSE, digits_cohort, line, rows
 from refimpl.descriptions import layers
+from refimpl.descriptions.layer_names import DEFAULT_NAMES
 from refimpl.engine import algorithms, fedavg
 from refimpl.engine.objective import Layout, MetricSums
 
@@ -17,7 +18,7 @@ from refimpl.engine.objective import Layout, MetricSums
 class Parabola:
     """An objective with no network behind it: (w − the batch's mean label)²."""
 
-    has_accuracy = False
+    metric_names = "loss", "num_examples", "num_batches"
     layout = Layout(line().parameters, line().parameters, "float64")
 
     def gradient(self, w, batch, key):
@@ -52,7 +53,7 @@ def test_each_missing_piece_of_a_new_layer_is_an_error(monkeypatch):
     Negate.checks = layers.Layer.checks | {"times": lambda where, value: value}
     with pytest.raises(ri.InputError, match="No other layer is supported"):
         ri.Model([Negate()], (2,))
-    monkeypatch.setitem(layers.DEFAULT_NAMES, Negate, "negate")
+    monkeypatch.setitem(DEFAULT_NAMES, Negate, "negate")
     with pytest.raises(NotImplementedError, match="Negate must give its output_shape"):
         ri.Model([Negate()], (2,))
     Negate.output_shape = lambda self, shape: shape

@@ -18,7 +18,7 @@ from parity_tests import strategies
 from parity_tests.live import agreement
 from refimpl.checking.judge.allowances import partly_float32
 from refimpl.descriptions.aggregators import built_in_parts, innermost, is_noisy, users_rule
-from refimpl.descriptions.layers import DEFAULT_NAMES
+from refimpl.descriptions.layer_names import DEFAULT_NAMES
 
 pytestmark = pytest.mark.tff
 

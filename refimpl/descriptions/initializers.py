@@ -17,10 +17,11 @@ from refimpl.errors import check_choice, check_kind
 
 class _Initializer(Description):
     checks = {
-        **dict.fromkeys(["value", "minval", "maxval", "mean"], any_number),
+        **dict.fromkeys(["value", "minval", "maxval", "mean", "gain"], any_number),
         **dict.fromkeys(["stddev", "scale"], positive),
         "mode": one_of("fan_in", "fan_out", "fan_avg"),
         "distribution": one_of("truncated_normal", "untruncated_normal", "uniform"),
+        "name": lambda where, name: str(name),
         "seed": optional(from_zero),
     }
 
@@ -63,7 +64,30 @@ class VarianceScaling(_Initializer):
     seed: int | None = None
 
 
-Initializer = Constant | RandomUniform | RandomNormal | TruncatedNormal | VarianceScaling
+@dataclass(frozen=True)
+class Orthogonal(_Initializer):
+    """A matrix with orthonormal rows or columns, times `gain` (Saxe et al. 2014)."""
+
+    gain: float = 1.0
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Unknown(_Initializer):
+    """One of Keras's that has no twin here. That matters only if its weights are not given."""
+
+    name: str
+
+
+Initializer = (
+    Constant
+    | RandomUniform
+    | RandomNormal
+    | TruncatedNormal
+    | VarianceScaling
+    | Orthogonal
+    | Unknown
+)
 
 GlorotUniform = partial(VarianceScaling, 1.0, "fan_avg", "uniform")
 GlorotNormal = partial(VarianceScaling, 1.0, "fan_avg", "truncated_normal")
@@ -81,6 +105,7 @@ BY_NAME: dict[str, Initializer] = {
     "truncated_normal": TruncatedNormal(),
     "glorot_uniform": GlorotUniform(),
     "glorot_normal": GlorotNormal(),
+    "orthogonal": Orthogonal(),
     "he_uniform": HeUniform(),
     "he_normal": HeNormal(),
     "lecun_uniform": LecunUniform(),

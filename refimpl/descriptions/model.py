@@ -1,33 +1,31 @@
-"""The description of a model: a chain of layers, and the weights that the chain needs."""
+"""The description of a model: its layers, and the inputs and weights that they need."""
 
-import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from refimpl import seeds
 from refimpl.descriptions import initializers
 from refimpl.descriptions.fields import Description
-from refimpl.descriptions.layers import (
-    DEFAULT_NAMES,
-    BatchNormalization,
-    Embedding,
-    Layer,
-    check_sizes,
-)
+from refimpl.descriptions.graph_layers import Input
+from refimpl.descriptions.layers import Embedding, Layer, check_input_shape
 from refimpl.descriptions.regularizers import L1L2
-from refimpl.descriptions.shapes import Shape
+from refimpl.descriptions.shapes import Shape, values_in
+from refimpl.descriptions.wiring import THE_INPUT, Node, connect, named_layers
 from refimpl.display import Displayed
-from refimpl.errors import InputError, brief, check_choice, check_kind
+from refimpl.errors import InputError, check_choice
 
-MAX_LAYERS = 1000
 MAX_VALUES = 10**9  # in all the weights, and in one example's output from one layer
 Role = Literal["trainable", "statistic", "frozen"]
-_STATISTICS = {"moving_mean": "zeros", "moving_variance": "ones"}
+# The arrays that are measured and not learned, and what they start as.
+_STATISTICS = {
+    **dict.fromkeys(["moving_mean", "mean", "count"], "zeros"),
+    **dict.fromkeys(["moving_variance", "variance"], "ones"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,7 @@ class Parameter:
     role: Role
     initializer: initializers.Initializer
     regularizer: L1L2 | None
+    unit_forget_bias: bool = False  # an LSTM's bias, whose second quarter starts at 1
 
     @property
     def layer(self) -> str:
@@ -49,43 +48,26 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def known_initializer(self, run_seed: int) -> initializers.Initializer:
+        """The seeded initializer, for when its values are really needed."""
+        if isinstance(self.initializer, initializers.Unknown):
+            hint = "Pass the starting weights, or give the layer another initializer."
+            expected = "an initializer that refimpl can draw from"
+            raise InputError(self.name, expected, self.initializer.name, hint)
+        return self.seeded_initializer(run_seed)
+
     def seeded_initializer(self, run_seed: int) -> initializers.Initializer:
         """The initializer, with a seed derived from the run's if it has none of its own."""
-        if isinstance(self.initializer, initializers.Constant) or self.initializer.seed is not None:
+        if getattr(self.initializer, "seed", 0) is not None:
             return self.initializer
-        return replace(self.initializer, seed=seeds.derive(run_seed, self.name) % 2**31)
+        return replace(self.initializer, seed=seeds.derive(run_seed, self.name) % 2**31)  # type: ignore[arg-type]
 
 
-def _named_layers(where: str, layers: Iterable[Any]) -> tuple[Layer, ...]:
-    if not isinstance(layers, Iterable):
-        hint = "Write Model([Dense(10)], ...); tff_backend.from_keras converts a Keras model."
-        raise InputError(where, "a list of layers", brief(layers), hint)
-    layers = list(itertools.islice(layers, MAX_LAYERS + 1))
-    if not 0 < len(layers) <= MAX_LAYERS:
-        found = "more" if layers else "none"
-        raise InputError(where, f"1 to {MAX_LAYERS} layers", found, "Change the list of layers.")
-    hint = "No other layer is supported. tff_backend.from_keras converts a Keras model."
-    for index, layer in enumerate(layers):
-        check_kind(f"layer {index}", layer, tuple(DEFAULT_NAMES), hint, exact=True)
-    taken = [layer.name for layer in layers if layer.name]
-    for index, layer in enumerate(layers):
-        if layer.name is None:
-            stem = DEFAULT_NAMES[type(layer)]
-            names = (f"{stem}_{number}" if number else stem for number in itertools.count())
-            taken.append(next(name for name in names if name not in taken))
-            layers[index] = replace(layer, name=taken[-1])
-        elif taken.count(layer.name) > 1:
-            raise InputError(where, "distinct names", f"{layer.name!r} twice", "Rename one.")
-        if index and isinstance(layer, Embedding):
-            hint = "It reads the model's input as whole numbers; move it to the front."
-            raise InputError(where, "Embedding as layer 0", f"it as layer {index}", hint)
-    return tuple(layers)
-
-
-def _input_shape(where: str, value: Any) -> Shape:
-    if not (shape := check_sizes(where, value)):
-        raise InputError(where, "at least one size", "()", "One number an example is (1,).")
-    return shape
+class ModelInput(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    vocabulary: int | None  # the number of tokens, if an Embedding reads it
 
 
 def _dtype(where: str, value: Any) -> str:
@@ -97,6 +79,9 @@ def _dtype(where: str, value: Any) -> str:
 class Model(Description, Displayed):
     """Layers applied in order to examples of `input_shape`. It holds no weights.
 
+    A layer's `inputs` make it a graph, whose output is that of the last layer. A list that begins
+    with `Input` layers needs no `input_shape`.
+
     >>> from refimpl import Dense
     >>> model = Model([Dense(4, activation="relu"), Dense(2)], input_shape=(3,))
     >>> [(parameter.name, parameter.shape) for parameter in model.parameters[:2]]
@@ -104,42 +89,85 @@ class Model(Description, Displayed):
     """
 
     layers: Sequence[Layer]
-    input_shape: Shape
+    input_shape: Shape = ()
     dtype: str = "float32"
 
-    checks = {"layers": _named_layers, "input_shape": _input_shape, "dtype": _dtype}
+    checks = {"layers": named_layers, "input_shape": lambda where, it: it, "dtype": _dtype}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        largest = max(self.size, *map(math.prod, self.shapes))
+        self._settle_input_shape()
+        largest = max(self.size, *map(values_in, self.shapes))
         if largest > MAX_VALUES:
             expected = f"at most {MAX_VALUES:,} values in the weights and in a layer's output"
             raise InputError("Model", expected, f"{largest:,}", "Check the layers' sizes.")
+        for each in self.inputs:
+            if each.shape == (None,) and not each.vocabulary:
+                hint = "Tokens need an Embedding; a sequence of numbers is (None, 1)."
+                raise InputError("Model", "a size for the last axis", str(each.shape), hint)
+
+    def _settle_input_shape(self) -> None:
+        """It is that of the first `Input`, if there is one."""
+        where = "Model(input_shape)"
+        first = self.layers[0]
+        is_left_out = isinstance(first, Input) and self.input_shape == ()
+        shape = first.shape if is_left_out else check_input_shape(where, self.input_shape)  # type: ignore[attr-defined]
+        if isinstance(first, Input) and shape != first.shape:
+            raise InputError(where, f"the Input's shape {first.shape}", str(shape), "Leave it out.")
+        object.__setattr__(self, "input_shape", shape)
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """One for each layer."""
+        return connect(self.layers, self.input_shape)
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
-        """One example's shape before each layer, and after the last."""
-        shapes = [self.input_shape]
-        for layer in self.layers:
-            shapes.append(layer.output_shape(shapes[-1]))
-        return tuple(shapes)
+        """One example's shape at the first input, and after each layer."""
+        return (self.input_shape, *(node.outputs for node in self.nodes))
 
     @property
     def output_shape(self) -> Shape:
         return self.shapes[-1]
 
     @cached_property
+    def inputs(self) -> tuple[ModelInput, ...]:
+        named = {node.name: node.outputs for node in self.nodes if isinstance(node.layer, Input)}
+        return tuple(
+            self._input(*each) for each in (named or {THE_INPUT: self.input_shape}).items()
+        )
+
+    def _input(self, name: str, shape: Shape) -> ModelInput:
+        readers = [node.layer for node in self.nodes if name in node.sources]
+        if not (sizes := [layer.input_dim for layer in readers if isinstance(layer, Embedding)]):
+            return ModelInput(name, shape, np.dtype(self.dtype), None)
+        if len(sizes) < len(readers):
+            hint = "Give the other layers an Input of their own."
+            raise InputError(name, "only Embeddings to read its tokens", "another layer too", hint)
+        return ModelInput(name, shape, np.dtype("int32"), min(sizes))
+
+    @property
     def input_dtype(self) -> np.dtype[Any]:
-        return np.dtype("int32" if isinstance(self.layers[0], Embedding) else self.dtype)
+        return self.inputs[0].dtype
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        """In Keras's `get_weights()` order."""
-        return tuple(
-            _parameter(layer, name, shape)
-            for layer, inputs in zip(self.layers, self.shapes, strict=False)
-            for name, shape in layer.weight_shapes(inputs).items()
-        )
+        """In the order of the layers, which for a chain is that of Keras's `get_weights()`."""
+        tracked = {it.owner for it in self.nodes if getattr(it.layer, "tracks_statistics", False)}
+        own = (node for node in self.nodes if not node.layer.shares)
+        return tuple(each for node in own for each in _parameters(node, node.name in tracked))
+
+    def with_length(self, steps: int) -> "Model":
+        """The same model, for sequences of so many steps where their length was open."""
+
+        def closed(shape: Shape) -> Shape:
+            return tuple(steps if size is None else size for size in shape)
+
+        layers = [
+            replace(it, shape=closed(it.shape)) if isinstance(it, Input) else it
+            for it in self.layers
+        ]
+        return replace(self, layers=layers, input_shape=closed(self.input_shape))
 
     def with_role(self, *roles: str) -> tuple[Parameter, ...]:
         return tuple(parameter for parameter in self.parameters if parameter.role in roles)
@@ -150,14 +178,30 @@ class Model(Description, Displayed):
         return sum(parameter.size for parameter in self.parameters)
 
 
-def _parameter(layer: Layer, name: str, shape: Shape) -> Parameter:
-    role: Role = "trainable" if layer.trainable else "frozen"
-    if isinstance(layer, BatchNormalization) and name in _STATISTICS:
-        role = "statistic" if layer.tracks_statistics else "frozen"
-    return Parameter(
-        f"{layer.name}/{name}",
-        shape,
-        role,
-        getattr(layer, f"{name}_initializer", None) or initializers.BY_NAME[_STATISTICS[name]],
-        getattr(layer, f"{name}_regularizer", None),
-    )
+def _parameters(node: Node, tracks_statistics: bool) -> Iterator[Parameter]:
+    layer = node.layer
+    for name, shape in layer.weight_shapes(node.inputs).items():
+        if name in _STATISTICS:
+            role: Role = "statistic" if tracks_statistics else "frozen"
+            start = initializers.BY_NAME[_STATISTICS[name]]
+            yield Parameter(f"{layer.name}/{name}", shape, role, start, None)
+            continue
+        settings = getattr(layer, "layer", layer)  # a Bidirectional's are its inner layer's
+        stem = setting_stem(name)
+        yield Parameter(
+            f"{layer.name}/{name}",
+            shape,
+            "trainable" if layer.trainable else "frozen",
+            getattr(settings, f"{stem}_initializer"),
+            getattr(settings, f"{stem}_regularizer"),
+            stem == "bias" and getattr(settings, "unit_forget_bias", False),
+        )
+
+
+def setting_stem(array: str) -> str:
+    """What comes before _initializer and _regularizer in the settings for an array of this name.
+
+    >>> setting_stem("kernel"), setting_stem("backward_recurrent_kernel")
+    ('kernel', 'recurrent')
+    """
+    return array.removeprefix("forward_").removeprefix("backward_").removesuffix("_kernel")

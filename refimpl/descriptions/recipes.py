@@ -16,7 +16,12 @@ from refimpl.descriptions.aggregators import (
 from refimpl.descriptions.conventions import Conventions
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.fields import Description, from_zero, one_of, optional, positive
-from refimpl.descriptions.losses import Loss, SparseCategoricalCrossentropy
+from refimpl.descriptions.losses import (
+    BinaryCrossentropy,
+    Loss,
+    SparseCategoricalCrossentropy,
+    uncounted_labels,
+)
 from refimpl.descriptions.model import Model, Parameter
 from refimpl.descriptions.optimizers import SGD, Optimizer, check_optimizer
 from refimpl.descriptions.schedules import PerBatch
@@ -34,6 +39,15 @@ def _per_round_optimizer(where: str, value: Any) -> Optimizer:
         hint = "Its state advances once a round; pass the schedule itself."
         raise InputError(where, "a rate that counts rounds", "PerBatch", hint)
     return value
+
+
+def _check_outputs(where: str, model: Model, loss: Loss) -> None:
+    classes = max(model.output_shape[-1], 2)
+    weights = getattr(loss, "class_weight", None) or ()
+    is_multi_label = isinstance(loss, BinaryCrossentropy) and model.output_shape[-1] > 1
+    if len(weights) > classes or (weights and is_multi_label):
+        expected = f"an output for each of the {len(weights)} weighted classes, or one for two"
+        raise InputError(where, expected, f"{model.output_shape[-1]}", "Check class_weight.")
 
 
 @dataclass(frozen=True)
@@ -73,9 +87,8 @@ class _Recipe(Description):
     def __post_init__(self) -> None:
         super().__post_init__()
         where = f"{type(self).__name__}(model)"
-        if isinstance(self.model, Model) and len(self.model.output_shape) != 1:
-            found = f"outputs of shape {self.model.output_shape}"
-            raise InputError(where, "one row of outputs an example", found, "Add a Flatten.")
+        if isinstance(self.model, Model):
+            _check_outputs(where, self.model, self.loss)
         if not self.model.with_role("trainable"):
             raise InputError(where, "trainable weights", "none", "Add or unfreeze a layer.")
         where = f"{type(self).__name__}(aggregator)"
@@ -89,6 +102,15 @@ class _Recipe(Description):
         """The arrays that a round changes, and so the arrays of a delta."""
         averaged = ["statistic"] if self.statistics == "averaged" else []
         return self.model.with_role("trainable", *averaged)
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """`num_tokens` is the accuracy's divisor, where that is not the number of examples."""
+        counts = "num_examples", "num_batches"
+        if not (isinstance(self.model, Model) and self.loss.has_accuracy):
+            return "loss", *counts
+        has_tokens = len(self.model.output_shape) > 1 or bool(uncounted_labels(self.loss))
+        return "loss", "accuracy", *counts, *["num_tokens"] * has_tokens
 
     @property
     def adaptive(self) -> bool:

@@ -28,7 +28,7 @@ def make_objective(recipe: Recipe) -> Objective:
     layout = Layout(model.parameters, recipe.moving, model.dtype)
     if isinstance(model, ExternalModel):
         return ExternalObjective(model, layout)
-    return Network.of(model, recipe.loss, layout, recipe.conventions)
+    return Network.of(recipe, layout)
 
 
 def plan_round(recipe: Recipe, objective: Objective, state: State) -> Round:

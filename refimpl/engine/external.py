@@ -24,7 +24,7 @@ class ExternalObjective:
     model: ExternalModel
     layout: Layout
 
-    has_accuracy = False
+    metric_names = "loss", "num_examples", "num_batches"
 
     def gradient(self, w: Array, batch: Batch, key: BatchKey) -> tuple[Array, MetricSums]:
         g = np.zeros_like(w)

@@ -6,7 +6,7 @@ import numpy as np
 
 from refimpl.descriptions import initializers
 from refimpl.descriptions.external import ExternalModel
-from refimpl.descriptions.model import Model
+from refimpl.descriptions.model import Model, Parameter
 from refimpl.descriptions.shapes import Shape
 from refimpl.errors import check_count
 from refimpl.tf_random import distributions, philox
@@ -20,10 +20,17 @@ def initial_weights(model: Model | ExternalModel, seed: int = 0) -> Weights:
     check_count("seed", seed, 0)
     if isinstance(model, ExternalModel):
         return model.weights.map(np.array)
-    return Weights(
-        (p.name, _draw(p.seeded_initializer(seed), p.shape, model.dtype).reshape(p.shape))
-        for p in model.parameters
-    )
+    return Weights((p.name, _initial(p, seed, model.dtype)) for p in model.parameters)
+
+
+def _initial(parameter: Parameter, seed: int, dtype: str) -> Array:
+    initializer = parameter.known_initializer(seed)
+    if not parameter.unit_forget_bias:
+        return _draw(initializer, parameter.shape, dtype).reshape(parameter.shape)
+    # An open forget gate lets gradients through from the start (Jozefowicz et al. 2015).
+    units = parameter.size // 4
+    before, after = (_draw(initializer, (count,), dtype) for count in (units, 2 * units))
+    return np.concatenate([before, np.ones(units, dtype), after])
 
 
 def distribution_of(
@@ -50,7 +57,14 @@ def _draw(initializer: initializers.Initializer, shape: Shape, dtype: str) -> Ar
     count = math.prod(shape)
     if isinstance(law, initializers.Constant):
         return np.full(count, law.value, dtype)
+    assert not isinstance(law, initializers.Unknown)
     stream = philox.stateless(law.seed or 0)
+    if isinstance(law, initializers.Orthogonal):
+        rows, columns = count // shape[-1], shape[-1]
+        tall = distributions.normal(stream, count, dtype).reshape(max(rows, columns), -1)
+        q, r = np.linalg.qr(tall)
+        q *= np.sign(np.diag(r))  # without that, the signs would be those that QR happens to choose
+        return law.gain * (q.T if rows < columns else q).ravel()
     if isinstance(law, initializers.RandomUniform):
         low, high = np.array([law.minval, law.maxval], dtype)
         return distributions.uniform(stream, count, dtype) * (high - low) + low

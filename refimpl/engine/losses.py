@@ -1,4 +1,4 @@
-"""Each loss, summed over a batch, and its gradient with respect to the model's output.
+"""Each loss, for each row of a batch, and its gradient with respect to the model's output.
 
 On probabilities, TFF clips to [ε, 1 − ε] first, and a clipped value passes no gradient back.
 So a confidently wrong example teaches nothing. Plain Keras recovers the logits instead.
@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refimpl.backend import Batch
 from refimpl.descriptions import losses
 from refimpl.descriptions.fields import implementation
+from refimpl.engine.labels import read_labels
 from refimpl.engine.layers.activations import sigmoid
 from refimpl.engine.objective import MetricSums
 from refimpl.weights import Array
@@ -18,13 +20,23 @@ from refimpl.weights import Array
 EPSILON = 1e-7
 
 
-def score_and_gradient(loss: losses.Loss, output: Array, y: Array) -> tuple[MetricSums, Array]:
+def score_and_gradient(loss: losses.Loss, output: Array, batch: Batch) -> tuple[MetricSums, Array]:
     """The batch's score, and the gradient of its mean loss."""
     formula = implementation(LOSSES, loss, "NumpyBackend")
-    total, gradient = (formula.on_logits if loss.from_logits else formula.on_outputs)(output, y)
-    gradient /= len(y)
-    correct = formula.correct(output, y, loss.from_logits)
-    return MetricSums(float(total), correct, len(y), batches=1), gradient
+    labels = read_labels(loss, batch, output)
+    rows = output.reshape(-1, output.shape[-1])  # one for each label
+    each, gradient = (formula.on_logits if loss.from_logits else formula.on_outputs)(
+        rows, labels.targets
+    )
+    if labels.weights is not None:
+        each = each * labels.weights
+        gradient *= labels.weights[:, None]
+    gradient /= labels.divisor
+
+    correct = formula.correct(rows, labels.given, loss.from_logits)[labels.counted]
+    total = float(each.sum()) * (len(output) / labels.divisor)  # TFF weights a batch by its rows
+    score = MetricSums(total, float(correct.sum()), len(output), 1, len(correct))
+    return score, gradient.reshape(output.shape)
 
 
 def _clip(p: Array) -> Array:
@@ -45,7 +57,7 @@ def _sparse(p: Array, y: Array) -> tuple[Array, Array]:
     chosen = q[label]
     dq = (1 / total).repeat(q.shape[1]).reshape(q.shape)
     dq[label] -= 1 / chosen
-    return np.log(total / chosen).sum(), dq * (q == p)
+    return np.log(total / chosen), dq * (q == p)
 
 
 def _sparse_logits(z: Array, y: Array) -> tuple[Array, Array]:
@@ -54,7 +66,7 @@ def _sparse_logits(z: Array, y: Array) -> tuple[Array, Array]:
     label = (np.arange(len(y)), y)
     dz = np.exp(log_p)
     dz[label] -= 1
-    return -log_p[label].sum(), dz
+    return -log_p[label], dz
 
 
 def _categorical(p: Array, y: Array) -> tuple[Array, Array]:
@@ -63,13 +75,15 @@ def _categorical(p: Array, y: Array) -> tuple[Array, Array]:
     share = p / total
     q = _clip(share)
     dshare = -y / q * (q == share)
-    return -(y * np.log(q)).sum(), (dshare - (dshare * share).sum(axis=1, keepdims=True)) / total
+    return -(y * np.log(q)).sum(axis=1), (
+        dshare - (dshare * share).sum(axis=1, keepdims=True)
+    ) / total
 
 
 def _categorical_logits(z: Array, y: Array) -> tuple[Array, Array]:
     """−Σ y·log softmax(z). TensorFlow's dz = softmax(z) − y assumes that each y sums to 1."""
     log_p = _log_softmax(z)
-    return -(y * log_p).sum(), np.exp(log_p) - y
+    return -(y * log_p).sum(axis=1), np.exp(log_p) - y
 
 
 def _binary(p: Array, y: Array) -> tuple[Array, Array]:
@@ -77,41 +91,51 @@ def _binary(p: Array, y: Array) -> tuple[Array, Array]:
     q = _clip(p)
     outputs = p.shape[1]
     yes, no = q + EPSILON, 1 - q + EPSILON
-    total = -(y * np.log(yes) + (1 - y) * np.log(no)).sum()
+    total = -(y * np.log(yes) + (1 - y) * np.log(no)).sum(axis=1)
     return total / outputs, ((1 - y) / no - y / yes) * (q == p) / outputs
 
 
 def _binary_logits(z: Array, y: Array) -> tuple[Array, Array]:
     """The mean over outputs of log(1 + exp(z)) − y·z, so dz = sigmoid(z) − y."""
     outputs = z.shape[1]
-    return np.add(np.logaddexp(0.0, z), -y * z).sum() / outputs, (sigmoid(z)[0] - y) / outputs
+    return np.add(np.logaddexp(0.0, z), -y * z).sum(axis=1) / outputs, (sigmoid(z)[0] - y) / outputs
 
 
 def _squared_error(z: Array, y: Array) -> tuple[Array, Array]:
     """The mean over outputs of (z − y)²."""
     error = z - y
     outputs = z.shape[1]
-    return (error * error).sum() / outputs, 2 * error / outputs
+    return (error * error).sum(axis=1) / outputs, 2 * error / outputs
 
 
-def _sparse_correct(output: Array, y: Array, from_logits: bool) -> float:
-    return int(np.count_nonzero(output.argmax(axis=1) == y))
+def _absolute_error(z: Array, y: Array) -> tuple[Array, Array]:
+    """The mean over outputs of |z − y|."""
+    error = z - y
+    return abs(error).mean(axis=1), np.sign(error) / z.shape[1]
 
 
-def _categorical_correct(output: Array, y: Array, from_logits: bool) -> float:
+def _sparse_correct(output: Array, y: Array, from_logits: bool) -> Array:
+    return output.argmax(axis=1) == y
+
+
+def _categorical_correct(output: Array, y: Array, from_logits: bool) -> Array:
     return _sparse_correct(output, y.argmax(axis=1), from_logits)
 
 
-def _binary_correct(output: Array, y: Array, from_logits: bool) -> float:
+def _binary_correct(output: Array, y: Array, from_logits: bool) -> Array:
     """A row with several outputs can be partly correct."""
     predicted = output > (0.0 if from_logits else 0.5)
-    return int(np.count_nonzero(predicted == y)) / y.shape[1]
+    return (predicted == y).mean(axis=1)
+
+
+def _none_correct(output: Array, y: Array, from_logits: bool) -> Array:
+    return np.zeros(len(y))
 
 
 class Formula(NamedTuple):
     on_outputs: Callable[[Array, Array], tuple[Array, Array]]
     on_logits: Callable[[Array, Array], tuple[Array, Array]]
-    correct: Callable[[Array, Array, bool], float]  # how many rows are
+    correct: Callable[[Array, Array, bool], Array]  # how far each row is
 
 
 LOSSES: dict[type, Formula] = {
@@ -120,5 +144,6 @@ LOSSES: dict[type, Formula] = {
         _categorical, _categorical_logits, _categorical_correct
     ),
     losses.BinaryCrossentropy: Formula(_binary, _binary_logits, _binary_correct),
-    losses.MeanSquaredError: Formula(_squared_error, _squared_error, lambda *_: 0.0),
+    losses.MeanSquaredError: Formula(_squared_error, _squared_error, _none_correct),
+    losses.MeanAbsoluteError: Formula(_absolute_error, _absolute_error, _none_correct),
 }

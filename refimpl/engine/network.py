@@ -1,18 +1,18 @@
 """A neural network as an objective: run its steps forward, then the chain rule backward."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from refimpl.backend import Batch
-from refimpl.descriptions.conventions import Conventions
 from refimpl.descriptions.losses import BinaryCrossentropy, Loss
-from refimpl.descriptions.model import Model
+from refimpl.descriptions.recipes import Recipe, own_layers
 from refimpl.engine import losses
 from refimpl.engine.layers.activations import sigmoid, softmax
 from refimpl.engine.objective import BatchKey, Layout, MetricSums
-from refimpl.engine.steps import Step, as_float32, layer_steps, pool_early
+from refimpl.engine.plan import as_float32, layer_steps
+from refimpl.engine.steps import Step, forward, pool_early
 from refimpl.weights import Array
 
 Arrays = dict[str, Array]
@@ -23,23 +23,24 @@ class Network:
     steps: Sequence[Step]
     layout: Layout
     loss: Loss
+    metric_names: Sequence[str]
 
     @classmethod
-    def of(cls, model: Model, loss: Loss, layout: Layout, conventions: Conventions) -> "Network":
-        steps = layer_steps(model, training=True, variance=conventions.variance)
+    def of(cls, recipe: Recipe, layout: Layout) -> "Network":
+        conventions = recipe.conventions
+        steps = layer_steps(
+            own_layers("Network", recipe), training=True, variance=conventions.variance
+        )
+        loss = recipe.loss
         if conventions.probabilities == "unclipped" and ends_in_probabilities(steps, loss):
-            return cls(pool_early(steps[:-1]), layout, type(loss)(from_logits=True))  # type: ignore[call-arg]
-        return cls(pool_early(steps), layout, loss)
-
-    @property
-    def has_accuracy(self) -> bool:
-        return self.loss.has_accuracy
+            steps, loss = steps[:-1], replace(loss, from_logits=True)  # type: ignore[arg-type]
+        return cls(pool_early(steps), layout, loss, recipe.metric_names)
 
     def gradient(self, w: Array, batch: Batch, key: BatchKey) -> tuple[Array, MetricSums]:
         g = np.empty_like(w)
         weights = self.layout.views(w)
         gradients = self.layout.views(g)
-        if len(batch[0]):
+        if len(batch[1]):
             score = self._backpropagate(weights, gradients, batch, key)
         else:  # TFF takes a step even on a batch of no rows
             g[:] = 0
@@ -50,15 +51,13 @@ class Network:
     def _backpropagate(
         self, weights: Arrays, gradients: Arrays, batch: Batch, key: BatchKey
     ) -> MetricSums:
-        x, labels = batch
         tape: list[tuple[Step, Callable[..., Array], Callable[..., object] | None]] = []
-        for step in self.steps:
-            x, backward, gradient = step.run(x, weights, key)
+        for step, (y, backward, gradient) in forward(self.steps, batch[0], weights, key):  # noqa: B007
             learns = gradient if step.layer.trainable else None
             if learns or tape:  # nothing below the first weights needs a backward pass
                 tape.append((step, backward, learns))
 
-        score, dy = losses.score_and_gradient(self.loss, x, labels)
+        score, dy = losses.score_and_gradient(self.loss, y, batch)
 
         while tape:
             step, backward, gradient = tape.pop()

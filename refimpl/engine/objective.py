@@ -67,27 +67,35 @@ class MetricSums:
     correct: float = 0.0
     examples: int = 0
     batches: int = 0
+    labels: int = 0  # those that the accuracy counts: one for each example, unless they are tokens
 
     @classmethod
     def of(cls, metrics: Metrics) -> "MetricSums":
         """The sums behind finished metrics."""
         examples = int(metrics["num_examples"])
-        correct = metrics.get("accuracy", 0.0) * examples
-        return cls(metrics["loss"] * examples, correct, examples, int(metrics["num_batches"]))
+        labels = int(metrics.get("num_tokens", examples))
+        correct = metrics.get("accuracy", 0.0) * labels
+        return cls(
+            metrics["loss"] * examples, correct, examples, int(metrics["num_batches"]), labels
+        )
 
     def add(self, other: "MetricSums") -> None:
         self.loss += other.loss
         self.correct += other.correct
         self.examples += other.examples
         self.batches += other.batches
+        self.labels += other.labels
 
     def metrics(self, objective: "Objective") -> Metrics:
         """Without examples, loss and accuracy are 0, as in TFF."""
-        divisor = self.examples or 1
-        metrics = {"loss": self.loss / divisor}
-        if objective.has_accuracy:
-            metrics["accuracy"] = self.correct / divisor
-        return metrics | {"num_examples": self.examples, "num_batches": self.batches}
+        metrics = {
+            "loss": self.loss / (self.examples or 1),
+            "accuracy": self.correct / (self.labels or 1),
+            "num_examples": self.examples,
+            "num_batches": self.batches,
+            "num_tokens": self.labels,
+        }
+        return {name: metrics[name] for name in objective.metric_names}
 
 
 class Objective(Protocol):
@@ -97,7 +105,7 @@ class Objective(Protocol):
     def layout(self) -> Layout: ...
 
     @property
-    def has_accuracy(self) -> bool: ...
+    def metric_names(self) -> Sequence[str]: ...
 
     def gradient(self, w: Array, batch: Batch, key: BatchKey) -> tuple[Array, MetricSums]:
         """∂(the batch's mean loss)/∂w as a new vector of `layout.moving` numbers, and the score.

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ import threadpoolctl
 
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.model import Model
+from refimpl.descriptions.shapes import values_in
 
 # With fewer multiplications in a batch's forward pass, threads only queue for Python's lock.
 _WORTH_THREADS = 6_000_000
@@ -104,6 +104,9 @@ def threads_worth_using(model: Model | ExternalModel, clients: list[tuple[Any, A
 
 def multiplications(model: Model) -> int:
     """For one example: each weight is used once at each position of its layer's output."""
-    outputs = zip(model.layers, model.shapes[1:], strict=True)
-    positions = {layer.name: math.prod(shape[:-1]) for layer, shape in outputs}
-    return sum(p.size * positions[p.layer] for p in model.parameters)
+    sizes = collections.Counter[str]()
+    for parameter in model.parameters:
+        sizes[parameter.layer] += parameter.size
+    # A recurrent layer works at every step of its input, even if it gives only the last.
+    shapes = ((n, n.inputs if n.layer.mask == "uses" else n.outputs) for n in model.nodes)
+    return sum(sizes[node.owner] * values_in(shape[:-1]) for node, shape in shapes)

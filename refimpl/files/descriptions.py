@@ -11,7 +11,7 @@ from refimpl.descriptions import aggregators
 from refimpl.descriptions.conventions import Conventions
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.initializers import Initializer
-from refimpl.descriptions.layers import DEFAULT_NAMES
+from refimpl.descriptions.layer_names import DEFAULT_NAMES
 from refimpl.descriptions.losses import Loss
 from refimpl.descriptions.model import MAX_VALUES, Model
 from refimpl.descriptions.optimizers import Optimizer

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.descriptions.graph_layers import Input
 from refimpl.descriptions.layers import BatchNormalization, Layer, Rescaling, Reshape
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.preprocessing import Preprocessing, Scaling
@@ -87,7 +88,11 @@ def has_scaling_layers(model: Model) -> bool:
 
 def with_scaling_layers(model: Model, scaling: Scaling) -> Model:
     """The model that takes raw inputs, and predicts a quantity in its own unit."""
-    layers = [*_input_layers(model, scaling), *model.layers]
+    layers = list(model.layers)
+    if ahead := _input_layers(model, scaling):
+        if len(model.inputs) > 1:
+            raise InputError("the model", "one input to scale", "several", "Scale them yourself.")
+        layers = [*ahead, *(it.as_identity() if isinstance(it, Input) else it for it in layers)]
     if scaling.changes_labels:
         layers.append(Rescaling(scaling.label_spread, scaling.label_center, name=_OUTPUTS))
     return replace(model, layers=layers)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from refimpl.descriptions import initializers, layers
+from refimpl.descriptions.layer_names import DEFAULT_NAMES
 from refimpl.descriptions.regularizers import L1L2
 from refimpl.errors import InputError, brief
 from refimpl.files.keras_chain import Entry, class_of
 
-_LAYERS = {kind.__name__: kind for kind in layers.DEFAULT_NAMES}
+_LAYERS = {kind.__name__: kind for kind in DEFAULT_NAMES}
 _INITIALIZERS = {
     name: getattr(initializers, name)
     for name in (

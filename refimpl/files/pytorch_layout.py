@@ -23,6 +23,7 @@ _NAMES = {
 }
 # Keras's axes in PyTorch's order: (outputs, inputs), and (outputs, inputs, height, width).
 _KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
+_CONVERTED = layers.Dense, layers.Conv2D, layers.NormalizationLayer, layers.Embedding
 _Windowed = layers.Conv2D | layers.MaxPooling2D | layers.AveragePooling2D
 
 
@@ -59,7 +60,12 @@ def _as_in_pytorch(parameter: Parameter) -> Wanted:
 
 
 def _check_paddings(model: Model) -> None:
-    for layer, before, after in zip(model.layers, model.shapes, model.shapes[1:], strict=False):
+    for node in model.nodes:
+        layer, before, after = node.layer, node.inputs, node.outputs
+        if layer.weight_shapes(before) and not isinstance(layer, _CONVERTED):
+            hint = "Convert its arrays yourself, and load them in Keras's layout."
+            expected = "a dense, Conv2D, normalization or embedding layer"
+            raise InputError(f"layer {layer.name}", expected, type(layer).__name__, hint)
         windowed = (layers.Conv2D, layers.MaxPooling2D, layers.AveragePooling2D)
         if isinstance(layer, windowed) and layer.padding == "same":
             _check_padding(layer, before, after)
@@ -102,22 +108,27 @@ def _flattened_rows(model: Model) -> dict[str | None, Array]:
     Keras flattens (height, width, channels), and PyTorch (channels, height, width).
     """
     rows = {}
-    order = None
-    for layer, before, after in zip(model.layers, model.shapes, model.shapes[1:], strict=False):
+    orders: dict[str, Array | None] = {}  # of each layer's output
+    for node in model.nodes:
+        layer, before, after = node.layer, node.inputs, node.outputs
+        arriving = [order for source in node.sources if (order := orders.get(source)) is not None]
+        if arriving and len(node.sources) > 1:
+            raise _differs_in_pytorch(layer, "a merge of a flattened image")
+        orders[node.name] = order = arriving[0] if arriving else None
         if isinstance(layer, layers.Flatten | layers.Reshape) and before != after:
             if _order_matters(after) or (_order_matters(before) and len(after) > 1):
                 raise _differs_in_pytorch(layer, f"a reshape from {before} to {after}")
             if _order_matters(before):
                 height, width, channels = before
                 positions = np.arange(math.prod(before)).reshape(channels, height, width)
-                order = positions.transpose(1, 2, 0).ravel()
+                orders[node.name] = positions.transpose(1, 2, 0).ravel()
                 continue
         if order is not None:
             if isinstance(layer, layers.GroupNormalization | layers.Reshape) and len(before) == 1:
                 raise _differs_in_pytorch(layer, f"{type(layer).__name__} on a flattened image")
             rows[layer.name] = order
         if isinstance(layer, layers.Dense):
-            order = None
+            orders[node.name] = None
     return rows
 
 

@@ -1,21 +1,25 @@
 """Random weights and batches that fit a model. They need no Hypothesis, only a generator."""
 
+import contextlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from refimpl.backend import Batch
 from refimpl.descriptions.external import ExternalModel
-from refimpl.descriptions.layers import Embedding
 from refimpl.descriptions.losses import (
     BinaryCrossentropy,
     CategoricalCrossentropy,
     SparseCategoricalCrossentropy,
 )
-from refimpl.descriptions.model import Model, Parameter
+from refimpl.descriptions.model import Model, ModelInput, Parameter
 from refimpl.descriptions.recipes import Recipe, own_layers
+from refimpl.errors import InputError
 from refimpl.weights import Array
+
+_MOST_STEPS = 10**4
 
 
 def random_weights(model: Model | ExternalModel, rng: np.random.Generator) -> list[Array]:
@@ -24,6 +28,8 @@ def random_weights(model: Model | ExternalModel, rng: np.random.Generator) -> li
         return [_near(model.weights[p.name], p, rng) for p in model.parameters]
 
     def draw(parameter: Parameter) -> Array:
+        if not parameter.shape:
+            return np.zeros(())  # Normalization's count
         if parameter.name.endswith(("variance", "gamma")):
             return rng.uniform(0.5, 1.5, parameter.shape)
         return rng.normal(size=parameter.shape) / math.sqrt(max(4, math.prod(parameter.shape[:-1])))
@@ -42,19 +48,35 @@ def _near(array: Array, parameter: Parameter, rng: np.random.Generator) -> Array
 
 def random_batch(recipe: Recipe, rows: int, rng: np.random.Generator) -> Batch:
     model = own_layers("random_batch", recipe)
-    (outputs,) = model.output_shape
-    x = rng.normal(size=(rows, *model.input_shape)).astype(model.dtype)
-    if isinstance(first := model.layers[0], Embedding):
-        x = rng.integers(first.input_dim, size=x.shape)
-    labels = rng.integers(outputs, size=rows)
+    if any(each.shape[0] is None for each in model.inputs):
+        model = _with_some_length(model, rng)
+    *steps, outputs = model.output_shape
+    inputs = {each.name: _random_input(each, rows, rng) for each in model.inputs}
+    x: Any = inputs if len(inputs) > 1 else inputs[model.inputs[0].name]
+    labels = rng.integers(outputs, size=(rows, *steps))
     match recipe.loss:
         case SparseCategoricalCrossentropy():
             return x, labels
         case CategoricalCrossentropy():
             return x, np.eye(outputs)[labels] * 0.9 + 0.1 / outputs
         case BinaryCrossentropy():
-            return x, rng.integers(2, size=(rows, outputs))
-    return x, rng.normal(size=(rows, outputs))
+            return x, rng.integers(2, size=(rows, *steps, outputs))
+    return x, rng.normal(size=(rows, *steps, outputs))
+
+
+def _random_input(wanted: ModelInput, rows: int, rng: np.random.Generator) -> Array:
+    x = rng.normal(size=(rows, *wanted.shape)).astype(wanted.dtype)
+    return rng.integers(wanted.vocabulary, size=x.shape) if wanted.vocabulary else x
+
+
+def _with_some_length(model: Model, rng: np.random.Generator) -> Model:
+    """A short one, unless the model's windows need more."""
+    steps = int(rng.integers(2, 7))
+    while steps < _MOST_STEPS:
+        with contextlib.suppress(InputError):
+            return model.with_length(steps)
+        steps += 1 + steps // 4
+    return model.with_length(steps)
 
 
 def random_cohort(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from natsort import natsort_keygen
 
-from refimpl.descriptions.layers import DEFAULT_NAMES
+from refimpl.descriptions.layer_names import DEFAULT_NAMES
 
 Words = tuple[str, ...]
 

@@ -24,7 +24,6 @@ from tff_backend.to_keras import keras_twin
 # Of the gradient's norm. Descriptions are compared exactly, so this only guards against a gap in
 # that comparison. One ReLU that rounds the other way can move a small batch's gradient this far.
 _GRADIENT_TOLERANCE = 1e-2
-_MEAN = (tf.keras.losses.Reduction.AUTO, tf.keras.losses.Reduction.SUM_OVER_BATCH_SIZE)
 
 
 class NotOnEngine(Exception):
@@ -73,11 +72,13 @@ def _describe_loss(functions: list[Any]) -> Loss:
         if type(function) is not getattr(tf.keras.losses, kind.__name__):
             continue
         config = function.get_config()
-        loss = kind(**{field.name: config[field.name] for field in dataclasses.fields(kind)})
+        fields = (field.name for field in dataclasses.fields(kind))
+        try:
+            loss = kind(**{name: config[name] for name in fields if name in config})
+        except InputError as error:
+            raise NotOnEngine(f"its {error.where} is {error.found}") from error
         twin = keras_twin(tf.keras.losses, loss).get_config()
-        if config["reduction"] in _MEAN:
-            config["reduction"] = twin["reduction"]
-        for setting in twin.keys() - {"name"}:
+        for setting in twin.keys() - {"name", "reduction"}:
             if config[setting] != twin[setting]:
                 raise NotOnEngine(f"its {name} has {setting}={config[setting]!r}")
         return loss

@@ -17,7 +17,7 @@ from refimpl.descriptions.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, 
 from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.conventions import RULES, count_epochs
 from refimpl.engine.network import ends_in_probabilities
-from refimpl.engine.steps import layer_steps
+from refimpl.engine.plan import layer_steps
 
 _PYTORCH_ADAM = "adds epsilon after the bias correction, as PyTorch and Optax do"
 _NO_CORRECTION = "has no bias correction, as in Reddi et al. 2021"

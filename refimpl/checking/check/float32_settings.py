@@ -16,7 +16,8 @@ from refimpl.descriptions.layers import BatchNormalization
 from refimpl.descriptions.optimizers import Adam, AdamW, Optimizer
 from refimpl.engine import optimizers
 from refimpl.engine.fedavg import LocalStep, Round, Upload
-from refimpl.engine.steps import Step, as_float32
+from refimpl.engine.plan import as_float32
+from refimpl.engine.steps import Step
 
 ROUNDED_SETTINGS = (
     "The run's hyperparameters were rounded to float32, as TFF and Keras do with Python floats "

@@ -15,7 +15,8 @@ from refimpl.descriptions.recipes import own_layers
 from refimpl.engine.layers import Output
 from refimpl.engine.network import Network
 from refimpl.engine.objective import BatchKey
-from refimpl.engine.steps import Step, layer_steps
+from refimpl.engine.plan import layer_steps
+from refimpl.engine.steps import Step
 from refimpl.errors import InputError
 from refimpl.weights import Array, Weights
 
@@ -63,9 +64,11 @@ def _gaps(variant: Variant, probe: Probe, x: Array, y: Array) -> Iterator[LayerG
 
 
 def _paired(model: Model, live: Mapping[str, Array]) -> list[tuple[str, Array]]:
-    """By position if there are as many layers; otherwise the model's output is all that is sure."""
-    names = [str(layer.name) for layer in model.layers]
-    if len(names) == len(live):
+    """By name, or in a chain of as many layers by position. Else only the output is sure."""
+    names = [node.name for node in model.nodes if node.sources]
+    if live.keys() == set(names):
+        return [(name, live[name]) for name in names]
+    if len(names) == len(live) and not any(layer.inputs for layer in model.layers):
         return list(zip(names, live.values(), strict=True))
     return [(names[-1], output) for output in list(live.values())[-1:]]
 
@@ -94,7 +97,7 @@ def _reference(
     recipe = variant.recipe
     model = own_layers("check(probe)", recipe)
     steps = [watched(step) for step in layer_steps(model, training=training)]
-    network = Network(steps, variant.layout, recipe.loss)
+    network = Network(steps, variant.layout, recipe.loss, recipe.metric_names)
     with np.errstate(all="ignore"):
         g, _ = network.gradient(variant.round.broadcast.weights, (x, y), BatchKey())
     return outputs, variant.layout.unpack(g)

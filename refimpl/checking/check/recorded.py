@@ -23,7 +23,8 @@ class Reader:
         self.model = model
         start = trace.initial_weights
         # In a list, only BatchNorm's counter gives PyTorch away.
-        is_pytorch = has_pytorch_names(start.names) or any(not array.ndim for array in start)
+        has_counter = sum(not a.ndim for a in start) > sum(not p.shape for p in model.parameters)
+        is_pytorch = has_pytorch_names(start.names) or has_counter
         self.converts = isinstance(model, Model) and is_pytorch
         self.unjudged = unjudged_arrays(model)
 

@@ -9,7 +9,6 @@ import numpy as np
 from refimpl.backend import Batch, State
 from refimpl.batch_checks import check_batches
 from refimpl.checking.doctor.model_under_test import Trial
-from refimpl.descriptions.layers import Conv2D, Dense, Embedding
 from refimpl.descriptions.loss_choice import final_activations
 from refimpl.descriptions.losses import Loss
 from refimpl.descriptions.recipes import FedAvg, FedProx, own_layers
@@ -19,7 +18,8 @@ from refimpl.engine.inference import predict
 from refimpl.engine.layers import Output
 from refimpl.engine.network import Network
 from refimpl.engine.objective import BatchKey, Layout
-from refimpl.engine.steps import Step, layer_steps
+from refimpl.engine.plan import layer_steps
+from refimpl.engine.steps import Step, forward
 from refimpl.engine.threads import engine_settings
 from refimpl.weights import Array, Weights
 
@@ -35,19 +35,21 @@ class NumpyModel:
         self.batch_size: int | None = None
         self.loss: Loss | None = recipe.loss
         self.input_shape: tuple[int | None, ...] = model.input_shape
-        self.output_size = model.output_shape[0]
-        self.vocabulary: int | None = getattr(model.layers[0], "input_dim", None)
+        self.output_size = model.output_shape[-1]
+        self.vocabulary: int | None = model.inputs[0].vocabulary
         self.final_activations = final_activations(model)
         self.steps = layer_steps(model, training=True)
         self.recipe = recipe
 
     def first_kernel_input(self, x: Array) -> Array | None:
+        if self.vocabulary:
+            return None
         x = x.astype(self.model.dtype)
-        for step in self.steps:
-            if isinstance(step.layer, Dense | Conv2D | Embedding):
-                return None if self.vocabulary else x
-            if not step.random:
-                x = step.run(x, dict(self.all_weights.items()), BatchKey())[0]
+        certain = (step for step in self.steps if not step.random)
+        for step, (y, *_) in forward(certain, x, dict(self.all_weights.items()), BatchKey()):
+            if any("kernel" in name for name in step.weights):
+                return x
+            x = y
         return None
 
     def predict(self, x: Array) -> Array:
@@ -56,7 +58,12 @@ class NumpyModel:
     def train(self, batches: Sequence[Batch]) -> Trial:
         observer = _Observer()
         layout = Layout(self.model.parameters, self.recipe.moving, self.model.dtype)
-        network = Network([observer.step(step) for step in self.steps], layout, self.recipe.loss)
+        network = Network(
+            [observer.step(step) for step in self.steps],
+            layout,
+            self.recipe.loss,
+            self.recipe.metric_names,
+        )
         round = plan_round(self.recipe, network, State(self.all_weights))
         checked = check_batches(self.model, self.recipe.loss, 0, observer.feed(batches))
         with engine_settings():
@@ -87,7 +94,7 @@ class _Observer:
                 if self.batch and not is_finite(array):
                     self.trial.note_non_finite(self.batch - 1, f"{name} after its step")
             self.output, backward, gradient = step.function(x, *weights, **settings)
-            if not is_finite(self.output):
+            if isinstance(self.output, np.ndarray) and not is_finite(self.output):
                 self.trial.note_non_finite(self.batch, f"the output of {step.layer.name}")
 
             def observed(dy: Array, *out: Array) -> None:

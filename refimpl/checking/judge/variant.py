@@ -170,8 +170,8 @@ class _Wrapped:
         return self.objective.layout
 
     @property
-    def has_accuracy(self) -> bool:
-        return self.objective.has_accuracy
+    def metric_names(self) -> Sequence[str]:
+        return self.objective.metric_names
 
     def gradient(self, w: Array, batch: Batch, key: BatchKey) -> tuple[Array, MetricSums]:
         return self.wrapper(self.objective.gradient, w, batch, key)

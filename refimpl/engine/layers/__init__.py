@@ -9,7 +9,8 @@ Shapes are Keras's: the batch comes first and channels come last.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from refimpl.weights import Array
 
-Output = tuple[Array, Callable[[Array], Array], Callable[..., object] | None]
+Output = tuple[Array, Callable[[Array], Any], Callable[..., object] | None]

@@ -6,6 +6,7 @@ Batch, layer and group normalization differ only in which values share a mean.
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from refimpl.engine.layers import Output
 from refimpl.engine.primitives.products import sum_per_channel
@@ -54,6 +55,12 @@ def fixed_norm(x: Array, moving_mean: Array, moving_variance: Array, *, epsilon:
     """Batch normalization at inference, or frozen: the statistics stand in for the batch's."""
     deviation = np.sqrt(moving_variance + epsilon)
     return (x - moving_mean) / deviation, lambda dy: dy / deviation, None
+
+
+def preset_norm(x: Array, mean: ArrayLike, variance: ArrayLike) -> Output:
+    """y = (x − mean)/max(√variance, 1e-7), with statistics that were measured beforehand."""
+    deviation = np.maximum(np.sqrt(np.asarray(variance, x.dtype)), 1e-7)
+    return (x - np.asarray(mean, x.dtype)) / deviation, lambda dy: dy / deviation, None
 
 
 def layer_norm(x: Array, *, epsilon: float) -> Output:

@@ -58,3 +58,15 @@ def global_average_pool(x: Array) -> Output:
         return dx
 
     return x.mean(axis=axes), backward, None
+
+
+def global_max_pool(x: Array) -> Output:
+    """y = each channel's largest value. Unlike in `max_pool`, equal ones split dy between them."""
+    axes = tuple(range(1, x.ndim - 1))
+    y = x.max(axis=axes, keepdims=True)
+
+    def backward(dy: Array) -> Array:
+        wins = (x == y).astype(x.dtype)
+        return wins * (dy.reshape(y.shape) / wins.sum(axis=axes, keepdims=True))
+
+    return y.squeeze(axes), backward, None

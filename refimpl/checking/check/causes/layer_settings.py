@@ -83,16 +83,21 @@ def _with_layers(
 ) -> Variant:
     model = variant.recipe.model
     assert isinstance(model, Model)
-    changed = [replace(it, **settings) if it.name in names else it for it in model.layers]
+    changed = [
+        replace(it, **settings) if (it.shares or it.name) in names else it for it in model.layers
+    ]
     return variant.with_recipe(model=replace(model, layers=changed))
 
 
 def _without_penalties(variant: Variant) -> Variant:
-    for parameter in variant.recipe.model.parameters:
-        if parameter.regularizer:
-            field = f"{parameter.name.rpartition('/')[2]}_regularizer"
-            variant = _with_layers([parameter.layer], {field: None}, variant)
-    return variant
+    def bare(layer: Any) -> Any:
+        changes = {name: None for name in vars(layer) if name.endswith("_regularizer")}
+        inner = {"layer": bare(layer.layer)} if hasattr(layer, "layer") else {}
+        return replace(layer, **changes, **inner)
+
+    model = variant.recipe.model
+    assert isinstance(model, Model)
+    return variant.with_recipe(model=replace(model, layers=list(map(bare, model.layers))))
 
 
 def _after_the_first_epoch(change: Change, variant: Variant) -> Variant:

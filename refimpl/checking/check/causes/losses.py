@@ -139,8 +139,11 @@ def _about_the_loss(recipe: Recipe, model: Model) -> Iterator[Question]:
     )
     if not isinstance(loss, SparseCategoricalCrossentropy):
         return
+    yield from _about_padding(model, loss)
+    if loss.ignore_class is not None or loss.class_weight or loss.reduction == "sum":
+        return
 
-    classes = model.output_shape[0]
+    classes = model.output_shape[-1]
     forms: dict[str, tuple[bool, Callable[[Array, Array], Array]]] = {
         "minus the label's probability, without the logarithm": (True, lambda p, hot: -hot),
         "minus the label's logit, without log-softmax": (False, lambda z, hot: -hot),
@@ -167,6 +170,20 @@ def _about_the_loss(recipe: Recipe, model: Model) -> Iterator[Question]:
     yield fitted("clients", smoothed, cause, [0.1], own=0.0, below=1.0)
 
 
+def _about_padding(model: Model, loss: SparseCategoricalCrossentropy) -> Iterator[Question]:
+    def ignoring(label: int | None, variant: Variant) -> Variant:
+        return variant.with_recipe(loss=replace(loss, ignore_class=label))
+
+    if loss.ignore_class is not None and 0 <= loss.ignore_class < model.output_shape[-1]:
+        seen = f"Labels of {loss.ignore_class} counted in the loss, where the recipe ignores them."
+        fix = "Give the loss ignore_class. Inside TFF, the mask of mask_zero never reaches it."
+        yield known("clients", partial(ignoring, None), "loss-form", seen, fix)
+    elif loss.ignore_class is None and len(model.output_shape) > 1:
+        seen = "Labels of 0 were left out of the loss, as plain Keras leaves out masked steps."
+        fix = "If that is meant, give the recipe's loss ignore_class=0."
+        yield known("clients", partial(ignoring, 0), "loss-form", seen, fix)
+
+
 def _with_loss(
     on_probabilities: bool, slope: Callable[[Array, Array], Array], variant: Variant
 ) -> Variant:
@@ -180,8 +197,8 @@ def _with_loss(
         return gradient(w, batch, key)
 
     def loss(x: Array) -> Output:
-        hot = np.eye(x.shape[1], dtype=x.dtype)[labels[0]]
-        return x, lambda dy: slope(x, hot) / len(x), None
+        hot = (labels[0][..., None] == np.arange(x.shape[-1])).astype(x.dtype)
+        return x, lambda dy: slope(x, hot) / labels[0].size, None
 
     def change(last: Step) -> list[Step]:
         logits = [] if last.function is activations.softmax else [last]

@@ -103,7 +103,7 @@ def questions(run: Run) -> Iterator[Question]:
     if isinstance(model, Model) and isinstance(run.recipe.loss, SparseCategoricalCrossentropy):
         for by in (1, -1):
             change = partial(
-                _with_batches, partial(_with_labels_shifted, by, model.output_shape[0])
+                _with_batches, partial(_with_labels_shifted, by, model.output_shape[-1])
             )
             seen = f"The clients trained on labels that are shifted by {by:+d}."
             yield known("clients", change, "wrong-data", seen, "Number the classes from 0.")

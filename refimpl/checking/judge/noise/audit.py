@@ -68,8 +68,14 @@ def audit_round(
     """
     auditor = _Auditor(replay, mechanism, recovered, masks)
     audit = auditor.audit()
-    is_too_small = audit.evidence.size.factor < 1
-    could_be_ties = any(each.topic != "size" or not is_too_small for each in audit.failures)
+    sizes = audit.evidence.sizes
+
+    def is_a_lack(failure: Failure) -> bool:
+        """Ties only add to what is measured, so they cannot explain too little noise."""
+        size = sizes[failure.array] if failure.array else audit.evidence.size
+        return failure.topic == "size" and size.factor < 1 and auditor.gaussian
+
+    could_be_ties = not all(map(is_a_lack, audit.failures))
     if replay.variant.trains and (masks or could_be_ties or replay.target.allow_ties):
         for members, deviations in tolerances.ENSEMBLE_STAGES:
             auditor.add_members(members)
