@@ -34,7 +34,7 @@ def _entry(description: dict[str, Any]) -> Entry:
     config = {
         key: _entry(value) if isinstance(value, dict) else value
         for key, value in description.items()
-        if key not in ("class", "training")
+        if key not in ("class", "training", "inputs", "shares")
     }
     return {"class_name": description["class"], "config": config}
 
