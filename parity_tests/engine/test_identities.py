@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import refimpl as ri
 from parity_tests import oracles, strategies
 from parity_tests.small import MSE, digits_cohort, gradient, line, rows, start
+from refimpl.descriptions.aggregators import innermost, with_innermost
 
 CNN = dataclasses.replace(ri.zoo.cnn((8, 8, 1)), dtype="float64")
 
@@ -58,10 +59,17 @@ def test_fedprox_without_strength_and_mime_without_state_are_fedavg():
     assert all(one_round(recipe, digits_cohort()) == expected for recipe in recipes)
 
 
+def with_repeatable_noise(recipe):
+    if not isinstance(last := innermost(recipe.aggregator), ri.GaussianDP):
+        return recipe
+    seeded = with_innermost(recipe.aggregator, dataclasses.replace(last, seed=recipe.seed))
+    return dataclasses.replace(recipe, aggregator=seeded)
+
+
 @st.composite
 def runs(draw, recipes):
     recipe, rng = (
-        draw(recipes.flatmap(strategies.with_rates)),
+        with_repeatable_noise(draw(recipes.flatmap(strategies.with_rates))),
         np.random.default_rng(draw(strategies.seeds)),
     )
     sizes = draw(st.lists(strategies.cohort_sizes, min_size=3, max_size=4))
@@ -78,12 +86,18 @@ def for_each_option(test):
     adaptive = ri.AdaptiveNorm(0.3, 0.6, 0.5, 1.2, 0.05)
     guards = [ri.Clipping(0.2), ri.Zeroing(adaptive, ri.Clipping(adaptive, strategies.median))]
     guards += [ri.Zeroing(0.4, norm_order=order) for order in (1, 2, np.inf)]
+    guards += [ri.SecureMean(0.5), ri.SecureMean(adaptive)]
+    guards += [ri.Quantized(2, 0), ri.Quantized(2, 0, stochastic=False), ri.Quantized(2, 3)]
+    private = [
+        ri.GaussianDP(0.2, 3, clip, seed=1) for clip in (0.2, ri.AdaptiveNorm(0.3, 0.6, 0.5))
+    ]
     optimizers = [
         ri.SGD(0.1, 0.5),
         *(kind(0.1) for kind in (ri.Adam, ri.AdamW, ri.Yogi, ri.Adagrad, ri.RMSprop)),
     ]
     for recipe in [
         *(ri.FedAvg(model, step, loss=MSE, aggregator=guard) for guard in guards),
+        *(ri.FedAvg(model, step, loss=MSE, aggregator=it, weighting="uniform") for it in private),
         *(ri.FedAvg(model, each, each, loss=MSE) for each in optimizers),
         *(
             ri.MimeLite(model, optimizers[1], loss=MSE, weighting=w)
@@ -111,8 +125,8 @@ def test_every_algorithm_equals_plain_loops(run):
         oracle.next(cohort)
         state = result.state
         assert_allclose(state.weights[0], oracle.w, rtol=1e-9, atol=1e-11)
-        assert result.measurements == pytest.approx(oracle.measurements, 1e-9)
-        assert state.estimates == pytest.approx(oracle.estimates, 1e-9)
+        assert result.measurements == pytest.approx(oracle.aggregation.measurements, 1e-9)
+        assert state.estimates == pytest.approx(oracle.aggregation.estimates, 1e-9)
         server_rate = oracles.rate(recipe.server_optimizer.learning_rate, number)
         assert result.server_learning_rate == pytest.approx(server_rate, 1e-12, 1e-15)
 
