@@ -43,7 +43,7 @@ class _Weighted(tf.keras.losses.Loss):
         if (ignored := getattr(self.settings, "ignore_class", None)) is None:
             return total
         # Keras divides by the labels that are left, and so gives NaN if none is.
-        return tf.where(tf.reduce_any(labels != ignored), total, tf.zeros_like(total))
+        return tf.where(tf.reduce_any(tf.not_equal(labels, ignored)), total, tf.zeros_like(total))
 
     def _by_class(self, labels: Any, y_pred: Any) -> Any:
         classes = max(y_pred.shape[-1], 2)
@@ -64,7 +64,7 @@ def keras_metrics(recipe: Recipe) -> list[Callable[[], Any]]:
 def _counted(loss: losses.Loss, labels: Any, y_pred: Any, dtype: Any) -> Any:
     counted = tf.ones(tf.shape(y_pred)[:-1], dtype)
     for label in losses.uncounted_labels(loss):
-        counted *= tf.cast(labels != label, dtype)
+        counted *= tf.cast(tf.not_equal(labels, label), dtype)  # != may compare the objects
     return counted
 
 
