@@ -8,10 +8,12 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import refimpl as ri
+from parity_tests.data.samples import snippet, write_database
 from refimpl.cli.main import main
 
 SMALL = ["--model", "softmax", "--clients", "4", "--batch-size", "100"]
@@ -157,3 +159,112 @@ def test_parity_matches(dtype, tmp_path):
 def test_parity_fails_when_the_engine_is_wrong(monkeypatch):
     monkeypatch.setattr("refimpl.engine.fedavg.Round.weight_of", lambda *_: 1.0)
     assert "MISMATCH" in refimpl("parity", *SMALL, "--rounds", 1, status=1)
+
+
+@pytest.fixture
+def tasks(in_empty_folder):
+    """Small data for each type of label, and models from files."""
+    rng = np.random.default_rng(0)
+    counting = 1 + (rng.integers(7, size=(60, 1)) + np.arange(7)) % 7
+    counting[::2, -2:] = 0
+    np.savez("tokens.npz", x=counting[:, :-1], y=counting[:, 1:])
+    words = rng.normal(size=(200, 6))
+    np.savez("tags.npz", x=words, y=words[:, :4] > 0.5)
+    steps = rng.normal(size=(60, 5, 2))
+    np.savez("steps.npz", x=steps, y=steps.argmax(axis=2), total=steps.sum(axis=2))
+    np.savez("images.npz", x=rng.integers(150, size=(6, 8, 8, 3), dtype="u1"), y=np.arange(6))
+    rows = [(split, who, snippet(b"Words, words.")) for split in ("train", "test") for who in "ab"]
+    write_database("plays.sqlite", rows)
+
+    each_step = ri.LSTM(8, return_sequences=True)
+    inputs = [ri.Input((3,), name="left"), ri.Input((3,), name="right")]
+    models = {
+        "open": ri.Model([ri.Embedding(8, 8, mask_zero=True), each_step, ri.Dense(8)], (None,)),
+        "last": ri.Model([ri.Embedding(8, 8), ri.LSTM(8), ri.Dense(8)], (None,)),
+        "tagger": ri.Model([each_step, ri.Dense(2, "softmax")], (None, 2)),
+        "meter": ri.Model([each_step, ri.Dense(1)], (None, 2)),
+        "sigmoid": ri.Model([ri.Dense(4, "sigmoid")], (6,)),
+        "linear": ri.Model([ri.Dense(4)], (6,)),
+        "choice": ri.Model([ri.Dense(4, "softmax")], (6,)),
+        "narrow": ri.Model([ri.Dense(3, "sigmoid")], (6,)),
+        "pair": ri.Model([*inputs, ri.Add(inputs=["left", "right"]), ri.Dense(2)]),
+    }
+    for name, model in models.items():
+        ri.save_model(f"{name}.json", model)
+
+
+TOKENS = "SparseCategoricalCrossentropy(from_logits=True, masked_tokens=(0,))"
+TAGS = "BinaryCrossentropy(reduction='sum')"
+
+
+@pytest.mark.parametrize(
+    ("flags", "model", "loss"),
+    [
+        ("--model emnist_cnn --holdout 0.9", "1,199,882", "SparseCategoricalCrossentropy()"),
+        ("--model emnist_autoencoder --holdout 0.9", "2,837,314", "MeanSquaredError()"),
+        ("--data plays.sqlite", "820,522", TOKENS),
+        ("--data tokens.npz --model stackoverflow_lstm", "Embedding, LSTM, Dense, Dense;", TOKENS),
+        ("--data tokens.npz --model open.json --partition dirichlet", "LSTM", TOKENS),
+        ("--data tags.npz --model stackoverflow_tags --partition shards", "Dense; 28 ", TAGS),
+        ("--data tags.npz --client-rate 0.01", "Dense, Dense, Dense;", TAGS),
+        ("--data tags.npz --model sigmoid.json", "Dense; 28 ", TAGS),
+        ("--data tags.npz --model linear.json", "Dense; 28 ", "MeanSquaredError()"),
+        ("--data steps.npz --model tagger.json", "LSTM", "SparseCategoricalCrossentropy()"),
+        ("--data steps.npz --model meter.json --label total", "LSTM", "MeanSquaredError()"),
+    ],
+)
+def test_each_task_has_its_model_and_its_loss_and_lowers_it(tasks, flags, model, loss):
+    result = refimpl("train", *flags.split(), "--clients", 2, "--rounds", 2, "--json")
+    assert model in result["run"]["Model"]
+    assert result["run"]["Recipe"].endswith(loss)
+    first, second = result["rounds"]
+    assert second["test_loss"] < first["test_loss"]
+
+
+def test_the_resnet_takes_images_of_any_size(tasks):
+    flags = "--data images.npz --model cifar_resnet18 --clients 1 --rounds 1 --client-rate 1e-4"
+    result = refimpl("train", *flags.split(), "--json")
+    assert "GroupNormalization" in result["run"]["Model"]
+    assert result["rounds"][0]["train_num_examples"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ("--model shakespeare_lstm", "a class number for each step"),
+        ("--model stackoverflow_tags", "a 0 or 1 for each tag"),
+        ("--model emnist_autoencoder --label-type class", "expected inputs"),
+        ("--data plays.sqlite --model mlp", "an output for each of 80 steps"),
+        ("--data plays.sqlite --model open.json", "whole numbers from 0 to 7, got 88"),
+        ("--data plays.sqlite --model emnist_autoencoder", "inputs from 0 to 1"),
+        ("--data tokens.npz --model last.json", "return_sequences=True"),
+        ("--data tokens.npz --model tagger.json", "input shape (None, 2), got (6,)"),
+        ("--data steps.npz --model shakespeare_lstm", "a row of token numbers"),
+        ("--data tags.npz --model choice.json", "a sigmoid or logits at the end"),
+        ("--data tags.npz --model narrow.json", "an output for each of 4 tags"),
+        ("--data tags.npz --model linear.json --label-type inputs", "the inputs' shape (6,)"),
+        ("--data tags.npz --model pair.json", "one input, got 2 (left, right)"),
+    ],
+)
+def test_data_that_does_not_fit_the_model_is_refused(tasks, flags, says):
+    assert says in refimpl("train", *flags.split(), status=2)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--data tokens.npz --model open.json",
+        "--data tags.npz --model stackoverflow_tags",
+        "--data plays.sqlite",
+        "--model emnist_autoencoder --holdout 0.9",
+    ],
+)
+def test_doctor_finds_no_fault_in_a_sound_task(tasks, flags):
+    assert refimpl("doctor", *flags.split(), "--clients", 2, "--json")["verdict"] != "faulty"
+
+
+@pytest.mark.tff
+@pytest.mark.parametrize("flags", ["tokens.npz --model open.json", "tags.npz --model sigmoid.json"])
+def test_tff_agrees_on_several_labels_an_example(tasks, flags):
+    result = refimpl("parity", "--data", *flags.split(), "--clients", 2, "--rounds", 1, "--json")
+    assert result["verdict"] == "match"

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -246,3 +247,58 @@ def test_a_run_that_diverged_before_it_was_resumed_still_says_so():
 )
 def test_a_run_that_is_slow_or_noisy_has_not_diverged(flags):
     assert json.loads(train(f"{flags} --rounds 5 --json").stdout)["divergence"] is None
+
+
+@pytest.fixture
+def several_labels(data):
+    """Rows of 6 tokens that count, of which the last is padding; and rows of 4 tags."""
+    rng = np.random.default_rng(0)
+    counting = 1 + (rng.integers(7, size=(40, 1)) + np.arange(7)) % 7
+    counting[:, -1] = 0
+    np.savez("tokens.npz", x=counting[:, :-1], y=counting[:, 1:])
+    words = rng.normal(size=(400, 6))
+    np.savez("tags.npz", x=words, y=words[:, :4] > 0.5)
+    ri.save_model("lstm.json", ri.zoo.shakespeare_lstm((None,), 8, units=8))
+
+
+SEQUENCES = "--data tokens.npz --model lstm.json --clients 2"
+TAGS = "--data tags.npz --model stackoverflow_tags --clients 2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "classes"), [(SEQUENCES, range(1, 8)), (TAGS, range(4))], ids=["sequences", "tags"]
+)
+def test_several_labels_an_example_resume_and_are_reported(several_labels, flags, classes):
+    whole = json.loads(train(f"{flags} --rounds 3 --json").stdout)["rounds"]
+    train(f"{flags} {KEPT} --rounds 2")
+    rest = train(f"{flags} {KEPT} --rounds 3 --resume --report run.html --json")
+    assert json.loads(rest.stdout)["rounds"] == whole[2:]
+    assert charts("run.html")["labels"][0]["layout"]["xaxis"]["ticktext"] == [*map(str, classes)]
+
+
+def test_the_log_counts_tokens_without_padding(several_labels):
+    train(f"{SEQUENCES} --rounds 1 --log run.csv")
+    (row,) = csv.DictReader(page("run.csv").splitlines())
+    for part in ("train", "test"):
+        assert float(row[f"{part}_num_tokens"]) == 5 * float(row[f"{part}_num_examples"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("data", "model"),
+    [
+        ("--data tokens.npz", "--model lstm.json"),
+        ("--data tags.npz", "--model stackoverflow_tags"),
+        ("--holdout 0.9", "--model emnist_autoencoder"),
+    ],
+)
+def test_a_saved_model_remembers_what_its_labels_are(several_labels, data, model):
+    flags = f"{data} --clients 2 --rounds 1 --json"
+    before = json.loads(train(f"{flags} {model} --save net.safetensors").stdout)
+    after = json.loads(train(f"{flags} --model net.safetensors --server-rate 0").stdout)
+    assert after["rounds"][0]["test_loss"] == before["rounds"][0]["test_loss"]
+
+
+@pytest.mark.parametrize("flags", [SEQUENCES, TAGS, f"{TAGS} --batch-size 0"])
+def test_a_slow_run_on_several_labels_has_not_diverged_and_a_wild_one_has(several_labels, flags):
+    train(f"{flags} --rounds 2 --client-rate 1e-6")
+    assert "The run diverged" in train(f"{flags} --rounds 2 --client-rate 1e5", status=1).stderr

@@ -6,12 +6,11 @@ the weights predict the labels with it, and hardly do with the assumed one.
 
 from dataclasses import replace
 
-import numpy as np
-
+from refimpl.data.chance import chance
 from refimpl.data.federation import Federation
 from refimpl.data.scaling import DIVIDE_BY_255, fit_scaling, sample
 from refimpl.descriptions.initializers import Constant
-from refimpl.descriptions.losses import Loss
+from refimpl.descriptions.losses import MEAN, Loss
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.preprocessing import Scaling
 from refimpl.descriptions.recipes import FedAvg
@@ -43,8 +42,9 @@ def scaling_for_weights(
     candidates = dict.fromkeys([assumed, Scaling(), inputs_only, fitted])
     if len(candidates) == 1:
         return assumed, []
+    shape = raw.shape_for(model.input_shape)
     skills = {
-        scaling: _skill(model, weights, loss, raw.prepared(model.input_shape, scaling, means))
+        scaling: _skill(model, weights, loss, raw.prepared(shape, scaling, means))
         for scaling in candidates
     }
     best = max(skills, key=skills.__getitem__)
@@ -63,12 +63,8 @@ def scaling_for_weights(
 def _skill(model: Model, weights: Weights, loss: Loss, data: Federation) -> float:
     """1 for a perfect model, and 0 for one that does no better than the best constant output."""
     examples = sample(data.train)
-    if data.classes:
-        frequencies = np.unique(examples.y, return_counts=True)[1] / len(examples)
-        constant_loss = -(frequencies * np.log(frequencies)).sum()
-    else:
-        constant_loss = examples.y.var(axis=0, dtype=np.float64).mean()
-    backend = NumpyBackend(FedAvg(model, loss=loss), threads=1)
+    constant_loss = chance(loss, examples.y).loss
+    backend = NumpyBackend(FedAvg(model, loss=replace(loss, reduction=MEAN)), threads=1)
     try:
         found = backend.evaluate(weights, [examples.batches(None)]).pooled["loss"]
     except InputError:  # the labels do not fit the model, which training and doctor will report

@@ -1,16 +1,18 @@
 """What a command trains: a model with its starting weights, its loss, and data that fits it."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refimpl import zoo
+from refimpl.data import model_fit
 from refimpl.data.federation import DataOptions, Federation
 from refimpl.data.loading import means_for, within_memory
 from refimpl.data.read_options import name_list, option
 from refimpl.data.scaling import fit_scaling
 from refimpl.descriptions.layers import Dense, Softmax
 from refimpl.descriptions.loss_choice import classification_loss, final_activations
-from refimpl.descriptions.losses import Loss, MeanSquaredError
+from refimpl.descriptions.losses import BinaryCrossentropy, Loss, MeanSquaredError
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.preprocessing import Preprocessing, Scaling
 from refimpl.descriptions.shapes import Shape
@@ -25,6 +27,11 @@ from refimpl.files.exports import (
 from refimpl.files.models import load_model, load_weights
 from refimpl.pretrained import looks_untrained, scaling_for_weights
 from refimpl.weights import Weights
+
+_DEFAULT_MODELS: dict[str | None, str] = {
+    "sequence": "shakespeare_lstm",
+    "inputs": "emnist_autoencoder",
+}
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,9 @@ class ModelOptions:
         known = record.preprocessing if record else None
         if self.model is None or self.model in zoo.MODELS:
             wanted = self._zoo_shape(data, record)
+            data = self._with_zoo_labels(data)
             raw = data.read(seed, input_shape=wanted, partition=partition, known=known)
-            model = _from_zoo(self.model, raw.shape_for(wanted), raw.classes)
+            model = _from_zoo(self.model, raw.shape_for(wanted), raw)
             if record and record.model:
                 model = with_scaling_layers(model, record.preprocessing.scaling)
             weights = (
@@ -68,7 +76,10 @@ class ModelOptions:
             )
         elif Path(self.model).exists():
             model, weights = load_model(self.model, self.weights, layout=self.layout)
+            model_fit.check_one_input(self.model, model)
             raw = data.read(seed, input_shape=model.input_shape, partition=partition, known=known)
+            if not (known or data.label_type):
+                raw = model_fit.labelled_for(model, raw)
         else:
             expected = f"a model file, or one of {', '.join(zoo.MODELS)}"
             raise InputError("--model", expected, repr(self.model), "Check the spelling.")
@@ -79,9 +90,11 @@ class ModelOptions:
             weights = without_scaling_weights(
                 self.weights or str(self.model), weights, known.scaling
             )
+        model_fit.check_labels_fit(model, raw)
         loss = _loss_for(model, raw)
         with within_memory(data.data):
             federation = _fitted_to(model, weights, loss, raw, data, known)
+        model_fit.check_inputs_can_be_rebuilt(model, federation)
         return Problem(replace(model, dtype=self.dtype or model.dtype), weights, loss, federation)
 
     def _record(self) -> Record | None:
@@ -91,28 +104,50 @@ class ModelOptions:
             return record
         return read_record(self.model)
 
+    def _with_zoo_labels(self, data: DataOptions) -> DataOptions:
+        if self.model not in zoo.LABEL_TYPES:
+            return data
+        made_for = zoo.LABEL_TYPES[self.model]
+        if data.label_type not in (None, made_for):
+            expected = f"{made_for}, which {self.model} is made for"
+            raise InputError("--label-type", expected, str(data.label_type), "Leave it out.")
+        return replace(data, label_type=made_for)
+
     def _zoo_shape(self, data: DataOptions, record: Record | None) -> Shape | None:
         if record and record.model:
             return record.model.input_shape
         return zoo.IMAGE if data.data == "digits" and self.model in zoo.FOR_28_BY_28 else None
 
 
-def _from_zoo(name: str | None, shape: Shape, classes: int | None) -> Model:
-    name = name or ("cnn" if len(shape) == 3 else "mlp")
+def _from_zoo(name: str | None, shape: Shape, data: Federation) -> Model:
+    """The model, with as many inputs and outputs as the data needs."""
+    name = name or _DEFAULT_MODELS.get(data.label_type) or ("cnn" if len(shape) == 3 else "mlp")
+    made_for = zoo.LABEL_TYPES.get(name)
+    if made_for == "sequence" and len(shape) > 1:
+        expected = "a row of token numbers for each example"
+        hint = "For steps that hold several numbers, pass a model file."
+        raise InputError(f"--model {name}", expected, f"inputs of shape {data.input_shape}", hint)
+    if made_for:
+        shape = (math.prod(shape),)
+    outputs = math.prod(shape) if made_for == "inputs" else data.classes or 1
     try:
-        model = zoo.MODELS[name](shape, classes or 1)
+        model = zoo.MODELS[name](shape, outputs)
     except InputError as error:
         expected = f"a model that fits examples of shape {shape}"
         raise InputError("--model", expected, name, "Try mlp or softmax.") from error
-    if classes:
+    if made_for or (data.classes and data.label_type != "tags"):
         return model
+    # A softmax chooses one class, which suits neither a quantity nor tags.
     hidden = [layer for layer in model.layers if not isinstance(layer, Softmax)][:-1]
-    return replace(model, layers=[*hidden, Dense(1)])  # a quantity needs no softmax
+    last = Dense(outputs, "sigmoid") if data.label_type == "tags" else Dense(1)
+    return replace(model, layers=[*hidden, last])
 
 
 def _loss_for(model: Model, data: Federation) -> Loss:
     if data.classes is None:
         return MeanSquaredError()
+    if data.label_type == "tags":  # summed over the batch, as in TFF's task
+        return BinaryCrossentropy(from_logits=not final_activations(model), reduction="sum")
     if data.classes > 2 and model.output_shape == (1,) and not final_activations(model):
         expected = f"an output for each of the labels' {data.classes:,} classes"
         hint = f"If the label is a quantity, pass {option('label_type', 'quantity')}."
@@ -153,7 +188,7 @@ def _fitted_to(
 def _check_all_classes_occur(model: Model, data: Federation) -> None:
     """Names are numbered in sorted order, so a class that is absent would shift the later ones."""
     classes = max(model.output_shape[-1], 2)
-    if data.class_names and len(data.class_names) < classes:
+    if data.classes and data.class_names and len(data.class_names) < classes:
         expected = f"all {classes:,} classes of the trained model, whose file does not name them"
         hint = "Write the labels as the model's class numbers, from 0."
         raise InputError(

@@ -25,7 +25,15 @@ from refimpl.descriptions.shapes import Shape
 
 IMAGE = (28, 28, 1)
 # The commands enlarge the bundled digits for these, so that they keep their published size.
-FOR_28_BY_28 = ("lenet", "large_cnn", "story000", "story002", "story003")
+FOR_28_BY_28 = (
+    "lenet",
+    "large_cnn",
+    "story000",
+    "story002",
+    "story003",
+    "emnist_cnn",
+    "emnist_autoencoder",
+)
 
 
 def softmax(input_shape: Shape = (784,), classes: int = 10) -> Model:
@@ -85,4 +93,17 @@ MODELS: dict[str, Callable[..., Model]] = {
     "story000": lenet,
     "story002": softmax,
     "story003": large_cnn,
+    "emnist_cnn": emnist_cnn,
+    "emnist_autoencoder": emnist_autoencoder,
+    "cifar_resnet18": cifar_resnet18,
+    "shakespeare_lstm": shakespeare_lstm,
+    "stackoverflow_lstm": stackoverflow_lstm,
+    "stackoverflow_tags": stackoverflow_tags,
+}
+# The models that are made for one type of labels. Each takes examples with one axis.
+LABEL_TYPES = {
+    "emnist_autoencoder": "inputs",
+    "shakespeare_lstm": "sequence",
+    "stackoverflow_lstm": "sequence",
+    "stackoverflow_tags": "tags",
 }

@@ -34,6 +34,10 @@ def example(pixels, label):
     return field(1, b"".join(field(1, field(1, k) + field(2, v)) for k, v in entries.items()))
 
 
+def snippet(text):
+    return field(1, field(1, field(1, b"snippets") + field(2, field(1, field(1, text)))))
+
+
 def write_database(path, rows):
     """`rows` are (split, client, message), and are stored in that order."""
     with contextlib.closing(sqlite3.connect(path)) as database, database:

@@ -186,6 +186,8 @@ def test_cifar_100_is_read_as_tff_reads_it(tmp_path, monkeypatch):
     import tensorflow as tf
     import tensorflow_federated as tff
 
+    from tff_backend import safe_runtime
+
     datasets, path = tff.simulation.datasets, tmp_path / "cifar100.sqlite"
     synthetic = datasets.cifar100.get_synthetic()
 
@@ -193,15 +195,17 @@ def test_cifar_100_is_read_as_tff_reads_it(tmp_path, monkeypatch):
         dataset = synthetic.create_tf_dataset_for_client(client)
         return dataset.map(lambda example: {k: tf.cast(v, tf.int64) for k, v in example.items()})
 
-    datasets.save_to_sql_client_data(synthetic.client_ids, as_stored, str(path))
+    with safe_runtime():
+        datasets.save_to_sql_client_data(synthetic.client_ids, as_stored, str(path))
     for table in ("examples", "client_metadata"):
         splits = "CASE client_id WHEN 'synthetic1' THEN 'train' ELSE 'test' END"
         change_database(path, f"UPDATE {table} SET split_name = {splits}")
     monkeypatch.setattr(datasets.cifar100.download, "get_compressed_file", lambda **_: str(path))
-    theirs, _ = datasets.cifar100.load_data()
-    ours = ri.load_clients(path)
-    for client in theirs.client_ids:
+    for split, theirs in zip(["train", "test"], datasets.cifar100.load_data(), strict=True):
+        ours = ri.load_clients(path, split=split)
+        (client,) = theirs.client_ids
         (batch,) = theirs.create_tf_dataset_for_client(client).batch(100).as_numpy_iterator()
+        assert (list(ours), ours.classes) == ([client], 100)
         np.testing.assert_array_equal(ours[client].x, batch["image"] / np.float32(255))
         np.testing.assert_array_equal(ours[client].y, batch["label"])
 

@@ -45,7 +45,8 @@ data_options = option_group(
     click.option(
         "--label-type",
         type=click.Choice(LABEL_TYPES),
-        help="A class, or a quantity for regression. By default, text and whole numbers from 0 "
+        help="A class, a quantity for regression, a class for each step of a sequence, a 0 or 1 "
+        "for each tag, or an autoencoder's inputs. By default, text and whole numbers from 0 "
         "to 999 are classes.",
     ),
     _names("--features", "The columns to learn from.  [default: all others, except ids]"),

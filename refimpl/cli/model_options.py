@@ -15,7 +15,8 @@ model_options = option_group(
         "--model",
         metavar="NAME|FILE",
         type=Input(names=zoo.MODELS),
-        help=f"{', '.join(zoo.MODELS)}, or a Keras file. By default cnn for images, else mlp. "
+        help=f"{', '.join(zoo.MODELS)}, or a Keras file. By default cnn for images, "
+        "shakespeare_lstm for tokens, else mlp. "
         "The loss follows from the last layer and the labels.",
     ),
     click.option("--weights", metavar="FILE", type=Input(), help="Start from these weights."),

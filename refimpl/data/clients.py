@@ -40,6 +40,15 @@ class Clients(LazyClients[Examples]):
         return next((examples.x.shape[1:] for examples in self.values() if len(examples)), ())
 
     @cached_property
+    def label_shape(self) -> Shape:
+        return next((examples.y.shape[1:] for examples in self.values() if len(examples)), ())
+
+    @property
+    def label_type(self) -> str | None:
+        """Where an example has several labels: "sequence", "tags" or "inputs"."""
+        return self.info.preprocessing.label_type
+
+    @cached_property
     def classes(self) -> int | None:
         """How many outputs a classifier needs. None where the labels are quantities."""
         return self.info.count_classes()

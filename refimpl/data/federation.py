@@ -11,6 +11,7 @@ from refimpl import seeds
 from refimpl.data import partition as partitions
 from refimpl.data.clients import DEFAULT_CLIENT, Clients
 from refimpl.data.examples import Examples
+from refimpl.data.label_types import with_label_type
 from refimpl.data.labels import class_numbers
 from refimpl.data.loading import means_for, read_for_model, read_like, within_memory
 from refimpl.data.read_options import ReadOptions, name_list, option
@@ -20,7 +21,7 @@ from refimpl.data.splits import choose_split, test_split
 from refimpl.descriptions.layers import Embedding, Rescaling
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.preprocessing import Preprocessing, Scaling
-from refimpl.descriptions.shapes import Shape
+from refimpl.descriptions.shapes import Shape, values_in
 from refimpl.errors import InputError, check_choice
 from refimpl.files.exports import has_scaling_layers
 
@@ -43,6 +44,10 @@ class Federation:
     @property
     def input_shape(self) -> Shape:
         return self.train.input_shape
+
+    @property
+    def label_type(self) -> str | None:
+        return self.train.label_type
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
@@ -69,15 +74,22 @@ class Federation:
             if stored == (math.prod(_MNIST),) and is_image(self.train):
                 return _MNIST
             return (*stored, 1) if len(stored) == 2 else stored
+        given = wanted
+        wanted = tuple(stored[0] if size is None else size for size in given)  # an open length
         sizes = [[size for size in shape if size != 1] for shape in (stored, wanted)]
         # Any other reshaping, such as channels first to last, would scramble the pixels.
         flat = min(map(len, sizes)) <= 1 and math.prod(stored) == math.prod(wanted)
         if sizes[0] != sizes[1] and not flat:
             names = f" ({name_list(self.feature_names)})" if self.feature_names else ""
             hint = f"Choose another model, or other inputs with {option('features', 'NAME')}."
-            expected = f"the model's input shape {wanted}"
+            expected = f"the model's input shape {given}"
             raise InputError(self.train.info.where, expected, f"{stored}{names}", hint)
         return tuple(wanted)
+
+    def labelled_as(self, label_type: str) -> "Federation":
+        train = with_label_type(self.train, label_type)
+        test = with_label_type(self.test, label_type)
+        return replace(self, train=train, test=test, classes=_classes_of(train, test))
 
     def prepared(
         self, shape: Shape, scaling: Scaling, means: tuple[float, ...] | None, *notes: str
@@ -88,9 +100,11 @@ class Federation:
             notes = (f"Each row of {self.input_shape[0]:,} values was reshaped to {shape}.", *notes)
 
         def reshape(examples: Examples) -> Examples:
-            numbers = class_numbers(examples.y) if self.classes else None
-            y = examples.y if numbers is None else numbers
-            return Examples(examples.x.reshape(len(examples), *shape), y)
+            x = examples.x.reshape(len(examples), *shape)
+            if self.label_type == "inputs":
+                return Examples(x, x)
+            numbers = class_numbers(examples.y) if self.classes and not self.label_type else None
+            return Examples(x, examples.y if numbers is None else numbers)
 
         train = scaled(self.train, scaling, means)
         test = scaled(self.test, scaling, means)
@@ -161,20 +175,20 @@ class DataOptions(ReadOptions):
             raise InputError("--alpha", "--partition dirichlet", "another partition", hint)
         with within_memory(self.data):
             train, test = self._read_splits(known)
-            counts = [clients.classes or 0 for clients in (train, test) if clients is not None]
+            classes = _classes_of(train, test)
             partitioned = self._partitioned(train, partition, seed)
             if partitioned is not None:
                 train = Clients(partitioned, partitioned.__getitem__, train.info)
             if test is None:
                 train, test = _hold_out(train, self.holdout, seed)
-        if self.data == "digits" and input_shape and math.prod(input_shape) == math.prod(_MNIST):
+        if self.data == "digits" and input_shape and values_in(input_shape) == math.prod(_MNIST):
             note = "The 8 × 8 digits were enlarged to the model's 28 × 28."
             train = train.map(_enlarge, notes=(*train.notes, note))
             test = test.map(_enlarge)
         source = _CREDITS.get(self.data, self.data)
         count = "1 client" if len(train) == 1 else f"{len(train):,} clients"
         description = f"{source}, {'with' if partitioned is None else 'split among'} {count}"
-        return Federation(train, test, max(counts) if all(counts) else None, description)
+        return Federation(train, test, classes, description)
 
     def _read_splits(self, known: Preprocessing | None) -> tuple[Clients, Clients | None]:
         """The test clients are those of `test_data`, or of the source's own test split."""
@@ -208,6 +222,11 @@ class DataOptions(ReadOptions):
         settings = {} if self.alpha is None else {"alpha": self.alpha}
         count = self.clients or DEFAULT_CLIENT_COUNT
         return split(Examples.pool(found.values()), count, seed=seed, **settings)
+
+
+def _classes_of(train: Clients, test: Clients | None) -> int | None:
+    counts = [clients.classes or 0 for clients in (train, test) if clients]
+    return max(counts) if all(counts) else None
 
 
 def _hold_out(clients: Clients, fraction: float, seed: int) -> tuple[Clients, Clients]:

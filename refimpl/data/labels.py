@@ -24,10 +24,22 @@ def class_numbers(y: Array) -> Array | None:
     if y.dtype.kind not in "biuf" or y.ndim > 2:
         return None
     if y.ndim == 2 and y.shape[1] > 1:
-        one_hot = ((y == 0) | (y == 1)).all() and (y.sum(axis=1) == 1).all()
+        one_hot = is_zero_or_one(y) and (y.sum(axis=1) == 1).all()
         return y.argmax(axis=1) if one_hot else None
     whole = ((y >= 0) & (y < 2**31) & (np.rint(y) == y)).all()
     return y.reshape(-1).astype(np.int32) if whole else None
+
+
+def is_zero_or_one(y: Array) -> bool:
+    return bool(((y == 0) | (y == 1)).all())
+
+
+def step_classes(y: Array) -> Array | None:
+    """`class_numbers` for each step of sequences, in the shape (n, steps)."""
+    if y.ndim not in (2, 3):
+        return None
+    numbers = class_numbers(y.reshape(-1, *y.shape[2:]))
+    return None if numbers is None else numbers.reshape(y.shape[:2]).astype(np.int32, copy=False)
 
 
 def tidy_labels(where: str, y: Array, label_type: str | None) -> Array:
@@ -61,10 +73,16 @@ def count_all_classes(labels: Iterable[Array], label_type: str | None) -> int | 
 
 
 def class_labels(y: Array, where: str) -> Array:
-    """One class a row, as a number or a name, for code that cannot work without classes."""
+    """One class a row, as a number or a name, for code that cannot work without classes.
+
+    A row of tags counts as its first tag, or as -1 if it has none; a sequence as its first label.
+    """
     if y.ndim == 1 and y.dtype.kind in "iUSO":
         return y
-    if (numbers := class_numbers(y)) is None:
+    if y.ndim == 2 and y.shape[1] > 1 and is_zero_or_one(y):
+        return np.where(y.any(axis=1), y.argmax(axis=1), -1)
+    steps = step_classes(y)
+    if (numbers := class_numbers(y) if steps is None else steps[:, 0]) is None:
         found = f"{y.dtype} labels of shape {y.shape} that are not classes"
         raise InputError(where, "a class for each example", found, "Put them into bins first.")
     return numbers

@@ -27,7 +27,7 @@ def load_clients(
     *,
     ignore: Sequence[Column] | None = None,
     categorical: Sequence[Column] | None = None,
-    label_type: Literal["class", "quantity"] | None = None,
+    label_type: Literal["class", "quantity", "sequence", "tags", "inputs"] | None = None,
     missing: Literal["error", "fill", "drop"] | None = None,
     decimal: Literal[".", ","] | None = None,
     header: bool | None = None,
@@ -44,7 +44,8 @@ def load_clients(
     row's id. By default, the features are all other columns but ids and those to `ignore`.
     The columns of a CSV file without a header are numbered from 1.
     `categorical` columns are taken as names, exactly as written, even if they look like numbers.
-    `label_type` says whether labels are classes, or quantities for a regression.
+    `label_type` says whether labels are classes, quantities for a regression, a class for each
+    step of a sequence, a 0 or 1 for each tag, or an autoencoder's own inputs.
     `missing` cells are an error, unless this is "fill" or "drop".
     `decimal` and `header` settle what a CSV file leaves unclear.
     `scale`: None divides uint8 pixels by 255, True scales as the commands do, and False leaves
@@ -117,7 +118,7 @@ def _load_for_model(reader: Reader, options: ReadOptions, path: FilePath) -> Cli
 
 def read_like(reader: Reader, options: ReadOptions, like: Clients) -> Clients:
     """A second source, with the columns and classes of the first, and not yet scaled."""
-    if like.info.in_memory and like.classes is None:
+    if like.info.in_memory and like.classes is None and not like.label_type:
         options = replace(options, label_type=options.label_type or "quantity")
     clients = reader(options, like.info.preprocessing)
     if clients and clients.input_shape != like.input_shape:
@@ -129,7 +130,7 @@ def read_like(reader: Reader, options: ReadOptions, like: Clients) -> Clients:
 
 def read_for_model(reader: Reader, options: ReadOptions, known: Preprocessing) -> Clients:
     """A source with the columns and classes that a model was trained on, and not yet scaled."""
-    label_type = "class" if known.classes else "quantity"
+    label_type = known.label_type or ("class" if known.classes else "quantity")
     if options.label_type not in (None, label_type):
         expected = f"{label_type}, which the model was trained to predict"
         raise InputError("--label-type", expected, str(options.label_type), "Leave it out.")

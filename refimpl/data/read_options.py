@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from refimpl.descriptions.preprocessing import SEVERAL_LABELS
 from refimpl.errors import InputError, brief, check_choice
 
 MISSING = ("error", "fill", "drop")
-LABEL_TYPES = ("class", "quantity")
+LABEL_TYPES = ("class", "quantity", *SEVERAL_LABELS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,7 +33,7 @@ def sample(clients: Clients) -> Examples:
 def is_image(clients: Clients) -> bool:
     """Whether the examples have the form of pixels. A wide table of other things does not."""
     shape = clients.input_shape
-    if len(shape) < 2 and math.prod(shape) < _FLAT_IMAGE:
+    if clients.label_type == "sequence" or (len(shape) < 2 and math.prod(shape) < _FLAT_IMAGE):
         return False
     features = clients.info.preprocessing.features
     if features is None or clients.info.options.defaults == 1:
@@ -52,11 +52,13 @@ def byte_scaling(clients: Clients) -> Scaling:
 
 def fit_scaling(clients: Clients) -> Scaling:
     """The scaling that a new model learns best with: one for all clients, from all of them."""
+    if clients.label_type == "sequence":  # tokens are names, and not sizes
+        return Scaling()
     scaling = _fit_pixels(clients) if is_image(clients) else None
     if not clients.info.in_memory:
         return scaling or Scaling()
     scaling = scaling or _fit_columns(clients)
-    if clients.classes is None:
+    if clients.classes is None and not clients.label_type:
         y = np.concatenate([examples.y for examples in clients.values()]).astype(np.float64)
         # Squared errors in the millions would overflow within a round.
         if np.abs(y).max() > _ALREADY_SCALED:
@@ -135,7 +137,10 @@ def scaled(clients: Clients, scaling: Scaling, means: tuple[float, ...] | None) 
     if clients and clients.input_shape:
         _check_fit(clients, scaling, fill)
     notes = (*info.notes, *_notes(scaling))
-    return clients.map(partial(_scale, scaling, fill), preprocessing=preprocessing, notes=notes)
+    clients = clients.map(partial(_scale, scaling, fill), preprocessing=preprocessing, notes=notes)
+    if clients.label_type == "inputs":
+        return clients.map(lambda examples: Examples(examples.x, examples.x))
+    return clients
 
 
 def _scale(scaling: Scaling, fill: tuple[float, ...] | None, examples: Examples) -> Examples:

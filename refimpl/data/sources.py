@@ -3,6 +3,7 @@
 import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from refimpl.data.digits import load_digits
 from refimpl.data.examples import Examples
 from refimpl.data.formats import arrays, idx, leaf, tff_h5
 from refimpl.data.formats.tff_sqlite import Database
+from refimpl.data.label_types import evident_label_type, with_label_type
 from refimpl.data.read_options import ReadOptions, name_list
 from refimpl.data.splits import choose_split, split_of, without_split
-from refimpl.descriptions.preprocessing import Preprocessing
+from refimpl.descriptions.preprocessing import SEVERAL_LABELS, Preprocessing
 from refimpl.errors import InputError, brief
 from refimpl.files.npz import read_npz
 from refimpl.files.reading import looks_like
@@ -47,6 +49,22 @@ _ADVICE = {
 
 def open_source(source: Any, client_column: Any = None) -> dict[str, Reader]:
     """`client_column` gives the client of each row, for a pair of arrays."""
+    readers = _readers(source, client_column)
+    return {split: partial(_with_labels, reader) for split, reader in readers.items()}
+
+
+def _with_labels(reader: Reader, options: ReadOptions, like: Preprocessing | None) -> Clients:
+    """Readers know of one label an example. Rows of several are given their meaning here."""
+    label_type = options.label_type or (like.label_type if like else None)
+    if label_type in SEVERAL_LABELS:
+        return with_label_type(reader(replace(options, label_type=None), like), label_type)
+    clients = reader(options, like)
+    is_open = not (label_type or like or clients.label_type)
+    evident = evident_label_type(clients) if is_open else None
+    return with_label_type(clients, evident) if evident else clients
+
+
+def _readers(source: Any, client_column: Any) -> dict[str, Reader]:
     if _is_pair(source):
         column = (
             None if client_column is None else arrays.read_client_column("client", client_column)
@@ -120,8 +138,7 @@ def _files(
     """Files that hold clients of their own, or else one client each."""
     kind = _common_format(where, paths)
     if kind == "leaf":
-        parts = leaf.read_shards(paths, options.allow(where, *_ARRAYS))
-        return arrays.from_parts(where, parts, options, like)
+        return leaf.read_clients(where, paths, options.allow(where, *_ARRAYS), like)
     if len(paths) > 1:
         return _client_files(where, _files_by_client(where, paths), options, like)
     if kind == "table":

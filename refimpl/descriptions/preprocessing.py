@@ -5,6 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+# A class for each step, a 0 or 1 for each tag, and an autoencoder's own inputs.
+SEVERAL_LABELS = ("sequence", "tags", "inputs")
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -53,6 +56,7 @@ class Preprocessing:
     class_names: tuple[str, ...] | None = None
     means: tuple[float, ...] | None = None  # of each input before scaling, to fill missing cells
     scaling: Scaling = Scaling()
+    label_type: str | None = None  # one of SEVERAL_LABELS; None for one class or quantity
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
@@ -69,6 +73,8 @@ class Preprocessing:
             Feature(str(each["column"]), _texts(each["categories"]))
             for each in data["features"] or ()
         )
+        if (label_type := data.get("label_type")) not in (None, *SEVERAL_LABELS):
+            raise ValueError(f"labels of the unknown type {label_type!r}")
         return Preprocessing(
             features=features or None,
             label=None if data["label"] is None else str(data["label"]),
@@ -77,6 +83,7 @@ class Preprocessing:
             class_names=_texts(data["class_names"]),
             means=None if data["means"] is None else _numbers(data["means"]),
             scaling=_scaling(data["scaling"]),
+            label_type=label_type,
         )
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from refimpl.backend import Batch, ClientUpdate, Cohort, RoundResult, State
 from refimpl.batch_checks import check_batches, clients_of
-from refimpl.descriptions.losses import Loss, MeanSquaredError, SparseCategoricalCrossentropy
+from refimpl.descriptions import losses
 from refimpl.descriptions.recipes import Recipe
 from refimpl.engine.backend import NumpyBackend
 from refimpl.engine.fedavg import LocalStep, Round
@@ -140,12 +140,17 @@ def _follow(
     return ClientPath(str(client), [(0.0, 0.0)] if dropped else points, dropped), labels
 
 
-def _classes(loss: Loss, y: Array) -> Array:
-    if isinstance(loss, MeanSquaredError):
+def _classes(loss: losses.Loss, y: Array) -> Array:
+    """Every label of a batch: one for each example, step or tag."""
+    if isinstance(loss, losses.Regression):
         return np.empty(0, int)
-    if isinstance(loss, SparseCategoricalCrossentropy):
-        return y
-    return y.argmax(axis=1) if y.shape[1] > 1 else (y[:, 0] > 0.5).astype(int)
+    if isinstance(loss, losses.SparseCategoricalCrossentropy):
+        return y[~np.isin(y, losses.uncounted_labels(loss))]
+    if y.shape[-1] == 1:
+        return (y.ravel() > 0.5).astype(int)
+    if isinstance(loss, losses.BinaryCrossentropy):
+        return np.nonzero(y > 0.5)[-1]
+    return y.argmax(axis=-1).ravel()
 
 
 def _rereadable(where: str, items: Iterable[Any]) -> Iterable[Any]:

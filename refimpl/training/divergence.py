@@ -6,20 +6,20 @@ updates that are not finite, a loss that blew up and did not recover, or units t
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from refimpl.backend import Backend, Batch, Cohort, Metrics, State
 from refimpl.batch_checks import clients_of
-from refimpl.data.cohorts import sample_cohort
+from refimpl.data.chance import Chance, chance
 from refimpl.data.federation import Federation
 from refimpl.descriptions.layers import Embedding, Rescaling
+from refimpl.descriptions.losses import Loss
 from refimpl.descriptions.optimizers import SGD, Optimizer
 from refimpl.descriptions.recipes import Recipe, own_layers
 from refimpl.engine.inference import predict
 from refimpl.report.history import Record
-from refimpl.training.rounds import TEST_BATCH, RoundOptions
+from refimpl.training.rounds import RoundOptions
 
 # Multiples of the loss of the starting weights, or of guessing if that is larger.
 EXPLODED = 10  # at the end, this alone is divergence
@@ -33,22 +33,6 @@ ACCURACY_MARGIN = 3
 LARGE_MEAN_SQUARE = 10
 
 
-@dataclass(frozen=True)
-class _Chance:
-    """The scores of the best guess that ignores the inputs."""
-
-    loss: float
-    accuracy: float | None  # None for regression
-
-    def is_beaten_by(self, scores: Metrics) -> bool:
-        if scores["loss"] < (1 - LOSS_MARGIN) * self.loss:
-            return True
-        if self.accuracy is None or "accuracy" not in scores:
-            return False
-        error = math.sqrt(self.accuracy * (1 - self.accuracy) / scores["num_examples"])
-        return scores["accuracy"] > self.accuracy + ACCURACY_MARGIN * error
-
-
 def explain_divergence(
     backend: Backend,
     federation: Federation,
@@ -58,25 +42,29 @@ def explain_divergence(
     record: Record,
 ) -> str | None:
     """None for a run that did not diverge."""
-    cohort = plan.test_cohort(federation)
+    recipe = backend.recipe
+    cohort = plan.test_cohort(federation.test, recipe)
     if not any(_batches(cohort)):
-        cohort = sample_cohort(federation.train, batch_size=TEST_BATCH, shuffle=False)
+        cohort = plan.test_cohort(federation.train, recipe)
     batch = next(_batches(cohort))
-    chance = _chance(cohort, federation.classes)
+    guess = _chance(recipe.loss, cohort)
     losses = record.curves["loss"]
     final_round = end.round - 1
     had_examples = final_round in losses.get("training", {}) or final_round in record.dropped.rounds
     stuck = not end.server_optimizer.steps or (final_round in record.rejected and had_examples)
     final_test_loss = losses.get("evaluation", {}).get(end.round, math.inf)
-    if not stuck and chance.is_beaten_by({"loss": final_test_loss}):
+    if not stuck and _beats(guess, {"loss": final_test_loss}):
         return None  # the usual case, which needs no further evaluation
 
     first = backend.evaluate(start, cohort).pooled
     last = backend.evaluate(end, cohort).pooled
-    usual = max(first["loss"], chance.loss)
+    usual = max(first["loss"], guess.loss)
+    # A summed loss is larger where batches are, so those of training are put in the test's unit.
+    unit = _terms(recipe.loss, cohort) / _terms(recipe.loss, plan.cohort(federation, 0))
+    training = {round: unit * loss for round, loss in losses.get("training", {}).items()}
     # With unlike clients, the test loss of their plain average can be high in a sound run.
-    peaks = list(losses.get("training", {}).values())
-    if not _only_averages(backend.recipe, record):
+    peaks = list(training.values())
+    if not _only_averages(recipe, record):
         peaks.append(last["loss"])
     peak = max(peaks, default=0.0)
     blew_up = bool(record.dropped.rounds) or peak > BLOWN_UP * usual
@@ -86,22 +74,22 @@ def explain_divergence(
         symptom = f"rounds were rejected from round {min(record.rejected)}: no update was finite"
     elif not last["loss"] <= (BLOWN_UP if blew_up else EXPLODED) * usual:
         symptom = f"its loss went from {first['loss']:.3g} to {last['loss']:.3g}"
-    elif chance.is_beaten_by(last):
+    elif _beats(guess, last):
         return None
     elif record.dropped.rounds:
-        symptom = f"clients overflowed, and it ends {_against(chance, last)}"
+        symptom = f"clients overflowed, and it ends {_against(guess, last)}"
     elif blew_up:
         rise = f"its loss rose from {first['loss']:.3g} to {peak:.3g}"
-        symptom = f"{rise}, and it ends {_against(chance, last)}"
-    elif _units_died(backend.recipe, start, end, batch):
-        symptom = f"its units died, so every example gets one answer, {_against(chance, last)}"
+        symptom = f"{rise}, and it ends {_against(guess, last)}"
+    elif _units_died(recipe, start, end, batch):
+        symptom = f"its units died, so every example gets one answer, {_against(guess, last)}"
     else:
         return None
 
     # Nothing that the server does can show in the training of round 0.
-    first_round_loss = losses.get("training", {}).get(0, 0.0)
+    first_round_loss = training.get(0, 0.0)
     at_once = 0 in record.dropped.rounds or not first_round_loss <= BLOWN_UP * usual
-    causes = _causes(backend.recipe, record, batch, at_once)
+    causes = _causes(recipe, record, batch, at_once)
     return " ".join([f"The run diverged: {symptom}.", *causes])
 
 
@@ -109,19 +97,35 @@ def _batches(cohort: Cohort) -> Iterator[Batch]:
     return (batch for _, batches in clients_of(cohort) for batch in batches)
 
 
-def _chance(cohort: Cohort, classes: int | None) -> _Chance:
-    labels = np.concatenate([y for _, y in _batches(cohort)])
-    if classes is None:
-        return _Chance(float(labels.var(axis=0, dtype=np.float64).mean()), None)
-    shares = np.unique(labels, axis=0, return_counts=True)[1] / len(labels)
-    return _Chance(float(-shares @ np.log(shares)), float(shares.max()))
+def _chance(loss: Loss, cohort: Cohort) -> Chance:
+    """With its loss in the unit of the cohort's metric."""
+    guess = chance(loss, np.concatenate([y for _, y in _batches(cohort)]))
+    return guess._replace(loss=guess.loss * _terms(loss, cohort))
 
 
-def _against(chance: _Chance, scores: Metrics) -> str:
-    if chance.accuracy is None or "accuracy" not in scores:
-        figures = f"a loss of {scores['loss']:.3g}, where guessing gives {chance.loss:.3g}"
+def _terms(loss: Loss, cohort: Cohort) -> float:
+    """How many examples' losses the metric adds up. It weights each batch by its size."""
+    if loss.reduction != "sum":
+        return 1.0
+    sizes = [len(y) for _, y in _batches(cohort)]
+    return sum(size**2 for size in sizes) / sum(sizes) if any(sizes) else 1.0
+
+
+def _beats(guess: Chance, scores: Metrics) -> bool:
+    if scores["loss"] < (1 - LOSS_MARGIN) * guess.loss:
+        return True
+    if guess.accuracy is None or "accuracy" not in scores:
+        return False
+    labels = scores.get("num_tokens") or scores["num_examples"]
+    error = math.sqrt(guess.accuracy * (1 - guess.accuracy) / labels)
+    return scores["accuracy"] > guess.accuracy + ACCURACY_MARGIN * error
+
+
+def _against(guess: Chance, scores: Metrics) -> str:
+    if guess.accuracy is None or "accuracy" not in scores:
+        figures = f"a loss of {scores['loss']:.3g}, where guessing gives {guess.loss:.3g}"
     else:
-        figures = f"{scores['accuracy']:.1%} right, where guessing gives {chance.accuracy:.1%}"
+        figures = f"{scores['accuracy']:.1%} right, where guessing gives {guess.accuracy:.1%}"
     return f"no better than chance ({figures})"
 
 

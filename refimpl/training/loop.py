@@ -62,7 +62,8 @@ def train(
         history.add(state, cohort, result)
         row = round_row(result)
         if is_tested(result.state):
-            scores = backend.evaluate(result.state, plan.test_cohort(federation))
+            test = plan.test_cohort(federation.test, backend.recipe)
+            scores = backend.evaluate(result.state, test)
             history.add_evaluation(result.state, scores)
             if scores.pooled["num_examples"]:
                 row |= {f"test_{name}": value for name, value in scores.pooled.items()}

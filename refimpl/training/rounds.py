@@ -1,13 +1,18 @@
 """Which examples each round sees, and the row of figures that it leaves."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from refimpl.backend import Cohort, RoundResult
+from refimpl.data.clients import Clients
 from refimpl.data.cohorts import sample_cohort
 from refimpl.data.federation import Federation
+from refimpl.descriptions.recipes import Recipe, own_layers
+from refimpl.descriptions.shapes import values_in
 
 TEST_BATCH = 500
+_OUTPUTS_AT_ONCE = 2**23  # a score for every word at every step would fill the memory
 
 Row = dict[str, Any]
 
@@ -30,9 +35,12 @@ class RoundOptions:
             seed=self.seed,
         )
 
-    @staticmethod
-    def test_cohort(federation: Federation) -> Cohort:
-        return sample_cohort(federation.test, batch_size=TEST_BATCH, shuffle=False)
+    def test_cohort(self, clients: Clients, recipe: Recipe) -> Cohort:
+        outputs = values_in(own_layers("train", recipe).output_shape)
+        size: int | None = min(TEST_BATCH, math.ceil(_OUTPUTS_AT_ONCE / outputs))
+        if recipe.loss.reduction == "sum":  # it grows with the batch, so keep that of training
+            size = self.batch_size or None
+        return sample_cohort(clients, batch_size=size, shuffle=False)
 
 
 def round_row(result: RoundResult) -> Row:

@@ -7,17 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.data.characters import as_text, from_windows
+from refimpl.data.clients import Clients
 from refimpl.data.examples import Examples
-from refimpl.data.formats.arrays import examples_from
+from refimpl.data.formats.arrays import examples_from, from_parts, pick
 from refimpl.data.read_options import ReadOptions, name_key, name_list
+from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError, brief
 from refimpl.files.reading import COPY_AGAIN, reporting_damage
 
 MAX_BYTES = 2**30  # for one shard; parsing takes several times as much memory
+_OVERLAP = "LEAF's windows overlap, so only a separate test split holds unseen text."
 _LAYOUT = 'A shard is {"user_data": {"ID": {"x": [...], "y": [...]}}}.'
 
 
-def read_shards(paths: Iterable[Path], options: ReadOptions) -> dict[str, Examples]:
+def read_clients(
+    where: str, paths: Iterable[Path], options: ReadOptions, like: Preprocessing | None
+) -> Clients:
+    parts = _read_shards(paths, options)
+    clients = from_parts(where, parts, options, like)
+    has_tokens = any(part.x.dtype == np.uint8 for part in parts.values())  # numbers are wider
+    return as_text(clients, _OVERLAP) if has_tokens else clients
+
+
+def _read_shards(paths: Iterable[Path], options: ReadOptions) -> dict[str, Examples]:
     """Shard by shard, so that only one is ever held as Python objects."""
     clients: dict[str, Examples] = {}
     for path in paths:
@@ -43,11 +56,32 @@ def _read_shard(path: Path, options: ReadOptions) -> Iterator[tuple[str, Example
     sizes = {}
     for client, entry in users.items():
         where = f"{path}, user {client!r}"
-        examples = examples_from(where, _object(where, entry), options)
+        examples = _examples(where, _object(where, entry), options)
         sizes[client] = len(examples)
         x = examples.x.astype(np.float32) if examples.x.dtype.kind == "f" else examples.x
         yield client, Examples(x, examples.y)
     _check_listing(path, shard, sizes)
+
+
+def _examples(where: str, entry: dict[str, Any], options: ReadOptions) -> Examples:
+    x = entry[pick(where, "features", next(iter(options.features), None), entry)]
+    y = entry[pick(where, "label", options.label, entry)]
+    if len(options.features) < 2 and _are_strings(x) and _are_strings(y) and not _are_numbers(x):
+        return from_windows(where, x, y)
+    return examples_from(where, entry, options)
+
+
+def _are_strings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _are_numbers(strings: list[str]) -> bool:
+    """JSON often has numbers in quotes."""
+    try:
+        np.array(strings, np.float64)
+    except ValueError:
+        return False
+    return True
 
 
 def _object(where: str, value: Any) -> dict[str, Any]:

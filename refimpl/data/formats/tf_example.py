@@ -1,4 +1,4 @@
-"""The numbers in a serialized `tf.train.Example`, read without TensorFlow."""
+"""The numbers and text in a serialized `tf.train.Example`, read without TensorFlow."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from google.protobuf import (  # type: ignore[import-untyped, unused-ignore]
 
 from refimpl.weights import Array
 
-# TensorFlow's example.proto and feature.proto, less the lists of bytes. A map is a list of entries.
+# TensorFlow's example.proto and feature.proto. A map is a list of entries.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
@@ -24,8 +24,11 @@ message_type { name: "Entry"
   field { name: "key" number: 1 type: TYPE_STRING }
   field { name: "value" number: 2 type_name: "Feature" } }
 message_type { name: "Feature"
+  field { name: "bytes_list" number: 1 type_name: "BytesList" }
   field { name: "float_list" number: 2 type_name: "FloatList" }
   field { name: "int64_list" number: 3 type_name: "Int64List" } }
+message_type { name: "BytesList"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
 message_type { name: "FloatList"
   field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
 message_type { name: "Int64List"
@@ -38,15 +41,25 @@ _Example = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"
 
 def parse_features(message: bytes) -> Mapping[str, Any]:
     """Each feature that holds numbers, by name, for `feature_values`."""
+    return {
+        entry.key: entry.value
+        for entry in _entries(message)
+        if entry.value.HasField("float_list") or entry.value.HasField("int64_list")
+    }
+
+
+def parse_texts(message: bytes) -> Mapping[str, bytes]:
+    """Each feature that holds one string, by name."""
+    strings = {entry.key: entry.value.bytes_list.value for entry in _entries(message)}
+    return {name: values[0] for name, values in strings.items() if len(values) == 1}
+
+
+def _entries(message: bytes) -> Any:
     try:
         example: Any = _Example.FromString(message)
     except protobuf_message.DecodeError as error:
         raise ValueError(error) from error
-    return {
-        entry.key: entry.value
-        for entry in example.features.feature
-        if entry.value.HasField("float_list") or entry.value.HasField("int64_list")
-    }
+    return example.features.feature
 
 
 def feature_values(feature: Any) -> Array:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.data.characters import as_text, from_snippets
 from refimpl.data.clients import Clients, SourceInfo
 from refimpl.data.examples import Examples
 from refimpl.data.formats.arrays import examples_from, pick
-from refimpl.data.formats.tf_example import feature_values, parse_features
+from refimpl.data.formats.tf_example import feature_values, parse_features, parse_texts
 from refimpl.data.labels import count_all_classes, tidy_labels
 from refimpl.data.read_options import ReadOptions
 from refimpl.descriptions.shapes import Shape
@@ -24,6 +25,7 @@ from refimpl.weights import Array
 
 # In this order, so that the default is that of TFF's `emnist.load_data`.
 _EMNIST_CLASSES = {"digits_only_train": 10, "digits_only_test": 10, "all_train": 62, "all_test": 62}
+_TEXT = "snippets"
 _IN_RANGE = (
     "SELECT serialized_example_proto FROM examples NOT INDEXED"
     " WHERE rowid BETWEEN ? AND ? AND split_name = ? AND client_id = ? ORDER BY rowid"
@@ -90,7 +92,10 @@ class Database:
             raise InputError(self.where, f"examples in {split}", "none", "Choose another split.")
 
         with reporting_damage(f"{self.where}, client {filled[0]!r}", "whole examples"):
-            first = parse_features(self._messages(split, filled[0])[0])
+            message = self._messages(split, filled[0])[0]
+            first = parse_features(message)
+        if not first and _TEXT in parse_texts(message):
+            return self._speakers(split, options.allow(self.where))
         label = pick(self.where, "label", options.label, first)
         inputs = [pick(self.where, "features", name, first) for name in options.features or [None]]
         dataset = _recognize(first, options)
@@ -118,6 +123,17 @@ class Database:
 
         info = SourceInfo(self.where, options, functools.cache(classes), in_memory=False)
         return Clients(sorted(listed), read, info)
+
+    def _speakers(self, split: str, options: ReadOptions) -> Clients:
+        """Shakespeare's clients, each of whose examples is a snippet of text."""
+
+        def read(client: str) -> Examples:
+            with reporting_damage(f"{self.where}, client {client!r}", f"examples with {_TEXT}"):
+                messages = self._messages(split, client)
+                return from_snippets(parse_texts(message)[_TEXT] for message in messages)
+
+        info = SourceInfo(self.where, options, lambda: None, in_memory=False)
+        return as_text(Clients(sorted(self.listed[split]), read, info))
 
     def _messages(self, split: str, client: str) -> list[bytes]:
         """TFF's writer makes no index, so asking by client alone would read the whole file.
