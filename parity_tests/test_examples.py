@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -90,3 +91,15 @@ def test_an_exported_batch_norm_model_scores_as_in_training(on_writers, backend)
     frozen, averaged = map(numbers, on_writers("batch_norm", "--backend", backend).splitlines())
     assert averaged[1] > averaged[0] - 0.03 > 0.9
     assert frozen[2] > 3 * averaged[2]
+
+
+@pytest.mark.real_data
+@pytest.mark.usefixtures("data_folder")
+def test_the_character_lstm_beats_the_unigram_model_on_chapters_it_never_saw(run, tmp_path):
+    printed = subprocess.run(["bible", "-l0", "gen1:1-rev22:21"], capture_output=True, check=True)
+    (path := tmp_path / "kjv.txt").write_bytes(printed.stdout)
+    output = run("char_lstm", path, "--rounds", 20)
+    unigram_accuracy, unigram_bits, *_, accuracy, bits = numbers(output)
+    assert output.startswith("1,177 chapters")
+    assert accuracy > 2 * unigram_accuracy > 0.3  # one character in six is a space
+    assert bits < unigram_bits - 1
