@@ -169,6 +169,6 @@ def test_fields_of_unequal_rows_are_a_fault():
     assert cause.kind == "label-form" and "x['mask'] has shape (2, 5)" in cause.evidence
 
 
-def test_a_model_with_layers_refuses_a_mapping():
-    with pytest.raises(ri.InputError, match=r"client 'a', batch 0, x.*an ExternalModel takes"):
+def test_a_model_with_layers_refuses_text():
+    with pytest.raises(ri.InputError, match=r"client 'a', batch 0, x.*Encode text"):
         ri.doctor(ri.Model([ri.Dense(2, "softmax")], (5,)), clients())

@@ -10,6 +10,10 @@ import refimpl as ri
 pytestmark = pytest.mark.tff
 
 
+def keras_settings(loss):
+    return {"from_logits": loss.from_logits} if loss.has_accuracy else {}
+
+
 @pytest.fixture(scope="module")
 def live():
     stories = importlib.import_module("parity_tests.doctor.stories")
@@ -97,7 +101,7 @@ def test_both_doctors_agree(live, layers, loss, scale, kinds):
 
     sparse = isinstance(loss, ri.SparseCategoricalCrossentropy)
     y_spec = live.SPEC["y"] if sparse else live.tf.TensorSpec([None, *model.output_shape])
-    keras_loss = getattr(live.tf.keras.losses, type(loss).__name__)(**vars(loss))
+    keras_loss = getattr(live.tf.keras.losses, type(loss).__name__)(**keras_settings(loss))
     report = live.tb.doctor(
         lambda: live.wrapped(live.tb.to_keras(model), keras_loss, (live.SPEC["x"], y_spec)), clients
     )
@@ -249,7 +253,7 @@ def test_labels_that_do_not_fit_the_loss_hide_no_other_fault(live, name, one_hot
 )
 def test_losses_that_are_linear_in_one_hot_labels_are_told_apart(live, loss, outputs, reduction):
     name = type(loss).__name__
-    keras_loss = getattr(live.tf.keras.losses, name)(**vars(loss), reduction=reduction)
+    keras_loss = getattr(live.tf.keras.losses, name)(**keras_settings(loss), reduction=reduction)
     x, y = live.cohort()[0][0].values()
     model = flat(live, live.layers.Dense(outputs))
     (cause,) = live.tb.doctor(model, [[(x, y)]], loss=keras_loss).causes

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.checking.doctor.data_checks import count_rows
 from refimpl.checking.doctor.report import DoctorReport
-from refimpl.checking.doctor.run_checks import Clients, read_clients, run_checks
+from refimpl.checking.doctor.run_checks import ClientBatches, Clients, read_clients, run_checks
 from refimpl.checking.doctor.thresholds import TRIAL_CLIENTS
 from refimpl.checking.findings import Cause
 from refimpl.data.cohorts import LazyClients
@@ -71,7 +71,7 @@ def doctor(
         remaining = read_through(declared.form, clients)
     else:
         is_text = declared.x_spec.dtype == tf.string
-        remaining = read_clients(clients, declared.batch_size, any_inputs=is_text)
+        remaining = map(_of_pairs, read_clients(clients, declared.batch_size, any_inputs=is_text))
     first_client = list(itertools.islice(remaining, 1))
     real_x = next(
         (x for _, batches in first_client for x, y in batches if count_rows((x, y))), None
@@ -90,16 +90,30 @@ def doctor(
 
         with restoring(working.variables):
             every_client = itertools.chain(first_client, remaining)
+            keras_loss = loss or getattr(model, "loss", None) or declared_loss(model)
             if not has_rows_of_outputs(working):
                 general = AnyModel(model, working, optimizer)
                 causes += check_variables(general, model)
-                keras_loss = loss or getattr(model, "loss", None) or declared_loss(model)
                 return examine_any(general, keras_loss, every_client, trial_clients, causes, notes)
             under_test = KerasModel(model, working, optimizer)
             causes += check_variables(under_test, model)
+            if isinstance(under_test.loss, SparseCategoricalCrossentropy):
+                ignored = getattr(keras_loss, "_fn_kwargs", {}).get("ignore_class")
+                under_test.loss = dataclasses.replace(under_test.loss, ignore_class=ignored)
             if under_test.loss is None:
                 notes.append("The loss was not recognized, so it and the labels are not checked.")
             return run_checks(under_test, every_client, trial_clients, causes, notes)
+
+
+def _of_pairs(client: ClientBatches) -> ClientBatches:
+    """The model would not see a further input, or sample weights."""
+    name, batches = client
+    for index, (x, _) in enumerate(batches):
+        if isinstance(x, Mapping):
+            hint = "The model takes one input and no sample weights. Pass a model_fn that does."
+            found = f"a mapping of {brief(list(x))}"
+            raise InputError(f"client {name!r}, batch {index}, x", "an array", found, hint)
+    return client
 
 
 def _forward_pass(model: LiveModel, loss: KerasLoss | None, notes: list[str]) -> ForwardPass:

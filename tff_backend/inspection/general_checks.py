@@ -47,7 +47,7 @@ def examine_any(
         head: Any = SimpleNamespace(
             loss=described,
             final_activations=final_activations(model.working),
-            output_size=model.predictions.shape[-1],
+            output_shape=model.predictions.shape[1:],
         )
         known = [*known, *check_last_layers(head)]
     # This generator runs after the trial, which fills in `with_gradient`.

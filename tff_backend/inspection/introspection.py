@@ -74,6 +74,7 @@ def _possible_losses(label_width: int, outputs: int) -> Iterator[losses.Loss]:
             yield losses.BinaryCrossentropy(from_logits)
     if label_width == outputs:
         yield losses.MeanSquaredError()
+        yield losses.MeanAbsoluteError()
 
 
 def final_activations(working: WorkingPass) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.backend import Batch
-from refimpl.checking.doctor.model_under_test import Trial
+from refimpl.checking.doctor.model_under_test import InputForm, Trial
 from refimpl.descriptions.losses import Loss
 from refimpl.weights import Array, Weights
 from tff_backend.inspection.forward_pass import WorkingPass, as_tensor, last_line, restoring
@@ -139,19 +139,21 @@ class KerasModel(AnyModel):
         super().__init__(model, working, optimizer)
         forward, predictions = working.forward, self.predictions
         self.batch_size: int | None = forward.x_spec.shape[0]
-        self.input_shape: tuple[int | None, ...] = tuple(forward.x_spec.shape[1:])
-        self.output_size = int(np.prod(predictions.shape[1:]))
+        outputs = int(np.prod(predictions.shape[1:]))
+        self.output_shape: tuple[int | None, ...] = (outputs,)
+        self.is_masked = False
         self.loss: Loss | None = None
         if predictions.dtype.is_floating:  # TFF's tutorial returns class numbers instead
-            self.loss = identify_loss(working, self.used, self.output_size)
+            self.loss = identify_loss(working, self.used, outputs)
         self._graph = InferenceGraph(forward)
         self.final_activations = self._graph.final_activations
-        self.vocabulary = self._graph.vocabulary
+        form = InputForm(tuple(forward.x_spec.shape[1:]), self._graph.vocabulary)
+        self.inputs: Mapping[Any, InputForm] = {None: form}
 
     def predict(self, x: Array) -> Array | None:
         return self._infer(x)[0]
 
-    def first_kernel_input(self, x: Array) -> Array | None:
+    def first_kernel_input(self, x: Array, name: Any) -> Array | None:
         return self._infer(x)[1]
 
     def _infer(self, x: Array) -> list[Array | None]:

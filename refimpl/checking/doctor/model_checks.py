@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.checking.doctor.model_under_test import LayeredModel, ModelUnderTest
 from refimpl.checking.doctor.report import Caution
 from refimpl.checking.findings import Cause
-from refimpl.descriptions.losses import BinaryCrossentropy, MeanSquaredError
+from refimpl.descriptions.losses import BinaryCrossentropy
 from refimpl.weights import Array, Weights
 
 STATISTICS_LEFT_BEHIND = Caution(
@@ -32,7 +32,7 @@ def check_last_layers(model: LayeredModel) -> Iterator[Cause]:
             "another. The loss stays high and the gradients are small."
         )
         yield Cause("softmax-twice", evidence, "Keep only the last of them.")
-    if loss is None or isinstance(loss, MeanSquaredError):
+    if loss is None or not loss.has_accuracy:
         return
     name = type(loss).__name__
     wanted = "sigmoid" if isinstance(loss, BinaryCrossentropy) else "softmax"
@@ -45,7 +45,7 @@ def check_last_layers(model: LayeredModel) -> Iterator[Cause]:
             "or above 1 are clipped, and give no gradient."
         )
         yield Cause("logits-as-probabilities", evidence, f"Use {name}(from_logits=True).")
-    if model.output_size == 1 and "softmax" in (wanted, *activations):
+    if model.output_shape[-1] == 1 and "softmax" in (wanted, *activations):
         evidence = "One output is normalized against itself, so the prediction is always 1."
         fix = "Give each class an output, or use one sigmoid output with BinaryCrossentropy."
         yield Cause("one-output-softmax", evidence, fix)

@@ -1,8 +1,8 @@
 """What `doctor` needs from a model, whether NumPy or TensorFlow runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from refimpl.backend import Batch
 from refimpl.descriptions.losses import Loss
@@ -25,6 +25,11 @@ class Trial:
             self.first_non_finite = (batch, place)
 
 
+class InputForm(NamedTuple):
+    shape: tuple[int | None, ...]  # of one example
+    vocabulary: int | None  # the number of tokens, if an Embedding is known to read it
+
+
 class ModelUnderTest(Protocol):
     """The least that `doctor` needs. It assumes nothing about inputs, labels, loss or layout."""
 
@@ -37,17 +42,17 @@ class ModelUnderTest(Protocol):
 
 @runtime_checkable
 class LayeredModel(ModelUnderTest, Protocol):
-    """One with Keras's layout, one input and one row of outputs an example. It gets more checks."""
+    """One with Keras's layout and one array of outputs. It gets more checks."""
 
     loss: Loss | None  # None if it is not one of refimpl's
     batch_size: int | None  # if the model takes batches of only one size
-    input_shape: tuple[int | None, ...]
-    output_size: int
-    vocabulary: int | None  # the number of tokens, if the first layer is known to be an Embedding
+    inputs: Mapping[Any, InputForm]  # an only input has the name None
+    output_shape: tuple[int | None, ...]  # of one example; a sequence's steps come first
+    is_masked: bool  # whether an Embedding's mask reaches the output
     final_activations: tuple[str, ...]  # each "softmax" and "sigmoid" that the model ends in
 
-    def first_kernel_input(self, x: Array) -> Array | None:
-        """`x` as the first dense or convolutional layer gets it, after any rescaling."""
+    def first_kernel_input(self, x: Any, name: Any) -> Array | None:
+        """What the first kernel to read the input `name` is given, after any rescaling."""
 
-    def predict(self, x: Array) -> Array | None:
+    def predict(self, x: Any) -> Array | None:
         """The outputs in inference mode, from the starting weights. None if the model raises."""

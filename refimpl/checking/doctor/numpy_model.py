@@ -1,14 +1,14 @@
 """A recipe as a `LayeredModel`: the engine trains it, and each layer's values are inspected."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from refimpl.backend import Batch, State
-from refimpl.batch_checks import check_batches
-from refimpl.checking.doctor.model_under_test import Trial
+from refimpl.batch_checks import check_batches, check_inputs
+from refimpl.checking.doctor.model_under_test import InputForm, Trial
 from refimpl.descriptions.loss_choice import final_activations
 from refimpl.descriptions.losses import Loss
 from refimpl.descriptions.recipes import FedAvg, FedProx, own_layers
@@ -21,6 +21,7 @@ from refimpl.engine.objective import BatchKey, Layout
 from refimpl.engine.plan import layer_steps
 from refimpl.engine.steps import Step, forward
 from refimpl.engine.threads import engine_settings
+from refimpl.errors import InputError
 from refimpl.weights import Array, Weights
 
 
@@ -34,25 +35,35 @@ class NumpyModel:
         )
         self.batch_size: int | None = None
         self.loss: Loss | None = recipe.loss
-        self.input_shape: tuple[int | None, ...] = model.input_shape
-        self.output_size = model.output_shape[-1]
-        self.vocabulary: int | None = model.inputs[0].vocabulary
+        self.inputs: Mapping[Any, InputForm] = {
+            it.name if len(model.inputs) > 1 else None: InputForm(it.shape, it.vocabulary)
+            for it in model.inputs
+        }
+        self.output_shape: tuple[int | None, ...] = model.output_shape
+        self.is_masked = bool(model.nodes[-1].masks)
         self.final_activations = final_activations(model)
         self.steps = layer_steps(model, training=True)
         self.recipe = recipe
 
-    def first_kernel_input(self, x: Array) -> Array | None:
-        if self.vocabulary:
+    def first_kernel_input(self, x: Any, name: Any) -> Array | None:
+        if self.inputs[name].vocabulary:
             return None
-        x = x.astype(self.model.dtype)
+        reached = {name or self.model.inputs[0].name}
+        for node in self.model.nodes:
+            if reached.intersection(node.sources):
+                reached.add(node.name)
         certain = (step for step in self.steps if not step.random)
-        for step, (y, *_) in forward(certain, x, dict(self.all_weights.items()), BatchKey()):
-            if any("kernel" in name for name in step.weights):
-                return x
-            x = y
+        try:
+            x = check_inputs("x", x, self.model)
+            for step, (y, *_) in forward(certain, x, dict(self.all_weights.items()), BatchKey()):
+                if step.layer.name in reached and any("kernel" in it for it in step.weights):
+                    return np.asarray(x)
+                x = y
+        except InputError:  # the trial reports it
+            pass
         return None
 
-    def predict(self, x: Array) -> Array:
+    def predict(self, x: Any) -> Array:
         return predict(self.model, self.all_weights, x)
 
     def train(self, batches: Sequence[Batch]) -> Trial:
@@ -66,10 +77,14 @@ class NumpyModel:
         )
         round = plan_round(self.recipe, network, State(self.all_weights))
         checked = check_batches(self.model, self.recipe.loss, 0, observer.feed(batches))
-        with engine_settings():
-            upload = train_client(round.broadcast, 0, checked)
-        if upload.dropped:
-            observer.trial.note_non_finite(len(batches) - 1, "the weights after its step")
+        try:
+            with engine_settings():
+                upload = train_client(round.broadcast, 0, checked)
+        except InputError as error:  # of sample weights, or of a length that was open
+            observer.note_error(error)
+        else:
+            if upload.dropped:
+                observer.trial.note_non_finite(len(batches) - 1, "the weights after its step")
         return observer.trial
 
 
@@ -87,6 +102,13 @@ class _Observer:
             self.trial.outputs.append(self.output)
             if self.trial.first_non_finite:
                 return
+
+    def note_error(self, error: InputError) -> None:
+        # The engine's own client and batch are those of the trial, and would mislead.
+        where = error.where.rpartition(", ")[2]
+        self.trial.error = f"{where}: expected {error.expected}, got {error.found}."
+        self.trial.error_batch = self.batch
+        self.trial.error_fix = error.hint
 
     def step(self, step: Step) -> Step:
         def function(x: Array, *weights: Array, **settings: Any) -> Output:

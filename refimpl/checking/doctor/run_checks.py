@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch
-from refimpl.batch_checks import clients_of, is_dataset, read_batches
+from refimpl.batch_checks import clients_of, is_dataset, map_inputs, read_batches
 from refimpl.checking.doctor import data_checks, model_checks, thresholds
 from refimpl.checking.doctor.model_under_test import LayeredModel, ModelUnderTest
 from refimpl.checking.doctor.report import Caution, DoctorReport
 from refimpl.checking.doctor.training_checks import TrialTraining
 from refimpl.checking.findings import Cause
 from refimpl.data.examples import Examples
-from refimpl.errors import InputError, brief, check_count
+from refimpl.errors import InputError, check_count
 from refimpl.weight_reading.holders import as_numbers
-from refimpl.weights import Array
 
 Client = Examples | Iterable[Batch]
 Clients = Mapping[Any, Client] | Iterable[Client] | Examples
@@ -101,7 +100,7 @@ def read_clients(
 ) -> Iterator[ClientBatches]:
     """Unbatched clients are batched. If the model fixes `batch_size`, a short batch is dropped.
 
-    A `LayeredModel` takes one array of numbers. With `any_inputs`, x may be text or a mapping too.
+    A `LayeredModel` takes numbers. With `any_inputs`, x may be text too.
     """
     if clients is None:
         return
@@ -116,7 +115,7 @@ def read_clients(
         yield (
             client,
             [
-                (x if any_inputs else _one_input(f"{where}, batch {index}, x", x), y)
+                (x if any_inputs else _numbers(f"{where}, batch {index}, x", x), y)
                 for index, (x, y) in enumerate(read_batches(where, batches))
             ],
         )
@@ -124,12 +123,8 @@ def read_clients(
         raise InputError("clients", "at least one", "none", "Pass None to examine the model alone.")
 
 
-def _one_input(where: str, x: Any) -> Array:
-    if isinstance(x, Mapping):
-        found = f"a {type(x).__name__} of {brief(list(x))}"
-        hint = "A Model has one input; an ExternalModel takes a mapping."
-        raise InputError(where, "an array", found, hint)
-    return np.atleast_1d(as_numbers(where, x))
+def _numbers(where: str, x: Any) -> Any:
+    return map_inputs(lambda part: np.atleast_1d(as_numbers(where, part)), x)
 
 
 def _batched(examples: Examples, batch_size: int | None) -> Iterable[Batch]:

@@ -1,6 +1,7 @@
 """Faults that show when some clients train: errors, overflow, and gradients that are lost."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
@@ -13,11 +14,7 @@ from refimpl.checking.doctor.model_checks import is_kernel
 from refimpl.checking.doctor.model_under_test import LayeredModel, ModelUnderTest
 from refimpl.checking.doctor.report import Caution
 from refimpl.checking.findings import Cause
-from refimpl.descriptions.losses import (
-    BinaryCrossentropy,
-    MeanSquaredError,
-    SparseCategoricalCrossentropy,
-)
+from refimpl.descriptions.losses import BinaryCrossentropy, SparseCategoricalCrossentropy
 from refimpl.weights import Array
 
 
@@ -29,7 +26,7 @@ class TrialTraining:
         self.clients = 0
         self.with_gradient: set[str] = set()
         # The rest is of the clients that trained to the end.
-        self._examples = 0
+        self._examples = 0  # each step of a sequence counts as one
         self._clipped: dict[Hashable, int] = {}  # how many examples, where there are any
         self._first_batches: list[Batch] = []
 
@@ -66,7 +63,7 @@ class TrialTraining:
             fix = "Check the arrays that only inference uses, such as BatchNorm's statistics."
             yield Cause("non-finite", evidence, fix)
 
-        self._examples += sum(len(x) for x, _ in filled)
+        self._examples += sum(math.prod(output.shape[:-1]) for output in trial.outputs)
         labels = [y for _, y in filled]
         if clipped := sum(map(partial(_count_clipped, self.model), trial.outputs, labels)):
             self._clipped[client] = clipped
@@ -122,13 +119,14 @@ class TrialTraining:
 def _count_clipped(model: LayeredModel, probabilities: Array, labels: Array) -> int:
     """How many examples give their right label a probability that the loss clips."""
     loss = model.loss
-    if loss is None or isinstance(loss, MeanSquaredError):
+    if loss is None or not loss.has_accuracy:
         return 0
     if loss.from_logits or not model.final_activations:
         return 0
+    probabilities = probabilities.reshape(-1, probabilities.shape[-1])
     y = labels.reshape(len(probabilities), -1)
     if isinstance(loss, SparseCategoricalCrossentropy):
-        y = y == np.arange(probabilities.shape[1])
+        y = (y == np.arange(probabilities.shape[1])) & (y != loss.ignore_class)
     clipped = (probabilities < thresholds.PROBABILITY_CLIP) & (y > thresholds.POSITIVE_LABEL)
     if isinstance(loss, BinaryCrossentropy):
         number = probabilities.dtype.type  # the upper bound is rounded as the loss rounds it
