@@ -2,7 +2,7 @@
 
 python -m parity_tests.checking.foreign_survey JOB FIRST_SEED COUNT
 
-Seeds below 400000, and from 420000 to 420044, were used for tuning.
+Seeds below 610000 were used for tuning.
 The data folder comes from REFIMPL_DATA.
 """
 

@@ -8,6 +8,7 @@ import pytest
 import refimpl as ri
 from parity_tests.checking.test_external import COHORT, LOSS, START, TWIN, gradient, logit_gradient
 from parity_tests.checking.test_uploads import mean
+from refimpl.checking.check.conventions import Conventions
 
 
 def sgd(rate):
@@ -100,6 +101,24 @@ def test_an_optimizers_form_passes_with_a_note_unless_another_is_stated(
     assert ri.check(trace, stated).verdict == "match" and not ri.check(trace, stated).notes
     only_tff = dataclasses.replace(recipe, conventions=ri.Conventions.tff())
     assert ri.check(trace, only_tff).kinds == ["other-convention"]
+
+
+def test_a_convention_that_fitted_the_first_round_by_chance_is_given_up(monkeypatch):
+    """With these betas, Flower's first step is TFF's, so only rounding can tell them apart."""
+    apply = Conventions.apply
+
+    def by_chance(self, variant):
+        self.adopt([each for each in self.open if "server_optimizer='flower'" in each.note])
+        return apply(self, variant)
+
+    def tffs_adam(memory, t, w, g):
+        m, v = moments(memory, g)
+        return w - 0.01 * np.sqrt(1 - 0.99**t) / (1 - 0.9**t) * m / (np.sqrt(v) + 1e-3)
+
+    monkeypatch.setattr(Conventions, "apply", by_chance)
+    recipe = ri.FedAvg(TWIN, ri.SGD(0.1), ri.Adam(0.01, 0.9, 0.99, 1e-3), loss=LOSS)
+    report = ri.check(run(sgd(0.1), tffs_adam), recipe)
+    assert report.verdict == "match" and not report.notes
 
 
 def test_a_convention_does_not_hide_a_fault_or_its_cause():

@@ -13,7 +13,7 @@ from refimpl.checking.check.layer_gap import Probe, first_layer_gap
 from refimpl.checking.check.preparation import prepare
 from refimpl.checking.check.report import CheckReport, Difference
 from refimpl.checking.check.round_check import RoundCheck, describe_round, joined
-from refimpl.checking.check.run import Half
+from refimpl.checking.check.run import Half, Run
 from refimpl.checking.check.trace import Trace
 from refimpl.checking.findings import Cause
 from refimpl.checking.judge.gaps import TensorGap
@@ -77,6 +77,9 @@ def check(
             if _needs_a_closer_look(examiner):
                 examiner = Examiner(each, strict, thorough, allow_ties=True)
                 examined, found = _examine(examiner)
+            if _verdict(examined) == "mismatch" and (plain := _passing_plainly(examiner)):
+                examiner = plain
+                examined, found = _examine(examiner)
             noise = audited.report() if (audited := examiner.noise) else None
         for part in examined:
             parts.setdefault(part.round, []).append(part)
@@ -110,6 +113,23 @@ def _needs_a_closer_look(examiner: Examiner) -> bool:
     if not noise or examiner.run.half or any(each.failures for each in noise.audits.values()):
         return False
     return any(failure.topic != "reuse" for failure in noise.failures)
+
+
+def _passing_plainly(examiner: Examiner) -> Examiner | None:
+    """A convention that hardly matters in one round can fit it by chance, and mislead later."""
+    if not (barred := [each.name for each in examiner.conventions.adopted if each.steers]):
+        return None
+
+    def fresh() -> Examiner:
+        again = Examiner(Run(run.trace, run.recipe, run.half), examiner.strict, thorough=False)
+        again.conventions.bar(barred)
+        return again
+
+    run = examiner.run
+    trial = fresh()
+    trial.searches_left = 0
+    passes = all(trial.examine(index).judgement.verdict != "mismatch" for index in run.indices)
+    return fresh() if passes else None
 
 
 def _examine(examiner: Examiner) -> tuple[list[RoundCheck], CausesByRound]:

@@ -78,7 +78,9 @@ class Conventions:
 
     def adopt(self, conventions: Sequence[Convention]) -> None:
         self.adopted += conventions
-        names = {convention.name for convention in conventions}
+        self.bar([convention.name for convention in conventions])
+
+    def bar(self, names: Sequence[str]) -> None:
         self.open = [convention for convention in self.open if convention.name not in names]
 
     def closer(self, replay: Replay) -> tuple[Replay, list[Convention]]:

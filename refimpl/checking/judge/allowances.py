@@ -93,7 +93,7 @@ class ScaledAllowances:
             return rate * (1 - momentum**steps) / (1 - momentum)
         correction = math.sqrt(1 - getattr(optimizer, "beta_2", 0.0) ** state.steps)
         if self.variant.recipe.conventions.server_optimizer in ("flower", "paper"):
-            correction = 1.0
+            correction = 1 - getattr(optimizer, "beta_1", 0.0) ** state.steps
         root = np.sqrt(np.abs(state.slots["preconditioner"][name]))
         # Twice, because the error is in the root as well as above it.
         return 2 * rate * correction / (root + getattr(optimizer, "epsilon", 0.0))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.backend import Batch
+from refimpl.batch_checks import SAMPLE_WEIGHT, fields_of
 from refimpl.checking.check.causes.questions import Change, Question, fitted, known
 from refimpl.checking.check.causes.steps import epochs_of
 from refimpl.checking.check.run import Run
@@ -29,6 +30,7 @@ def questions(run: Run) -> Iterator[Question]:
     yield from _about_the_loss_scale()
     if isinstance(run.recipe.model, Model):
         yield from _about_the_loss(run.recipe, run.recipe.model)
+        yield from _about_weights(run)
 
 
 def _about_the_loss_scale() -> Iterator[Question]:
@@ -182,6 +184,29 @@ def _about_padding(model: Model, loss: SparseCategoricalCrossentropy) -> Iterato
         seen = "Labels of 0 were left out of the loss, as plain Keras leaves out masked steps."
         fix = "If that is meant, give the recipe's loss ignore_class=0."
         yield known("clients", partial(ignoring, 0), "loss-form", seen, fix)
+
+
+def _about_weights(run: Run) -> Iterator[Question]:
+    def unweighted(
+        gradient: Gradient, w: Array, batch: Batch, key: BatchKey
+    ) -> tuple[Array, MetricSums]:
+        x: Any = batch[0]
+        if SAMPLE_WEIGHT in fields_of(x):
+            x = x | {SAMPLE_WEIGHT: np.ones_like(x[SAMPLE_WEIGHT])}
+        return gradient(w, (x, batch[1]), key)
+
+    batches = (it for client in (run.trace.rounds[0].cohort or {}).values() for it in client)
+    if any(SAMPLE_WEIGHT in fields_of(x) for x, _ in batches):
+        seen = "The loss left out the batches' sample weights."
+        fix = "Hand them to the loss. TFF's from_keras_model never does."
+        change = partial(Variant.with_gradient, wrapper=unweighted)
+        yield known("clients", change, "loss-form", seen, fix)
+    loss: Any = run.recipe.loss
+    for setting, plain in [("class_weight", None), ("label_smoothing", 0.0)]:
+        if getattr(loss, setting, None):
+            without = partial(Variant.with_recipe, loss=replace(loss, **{setting: plain}))
+            seen = f"The loss left out the recipe's {setting}."
+            yield known("clients", without, "loss-form", seen, "Hand it to the clients' loss.")
 
 
 def _with_loss(

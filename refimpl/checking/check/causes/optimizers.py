@@ -82,6 +82,8 @@ def _about(half: Half, field: str, own: optimizers.Optimizer) -> Iterator[Questi
     def setting(name: str, value: Any, variant: Variant) -> Variant:
         current = getattr(variant.recipe, field)
         if name == "weight_decay" and type(current) is Adam:
+            if getattr(variant.recipe.conventions, field) in ("flower", "paper"):
+                raise LookupError("AdamW has no such form, so more than the decay would change")
             current = AdamW(**vars(current))
         changes = {name: value} | ({"nesterov": False} if name == "momentum" and not value else {})
         return variant.with_recipe(**{field: replace(current, **changes)})
