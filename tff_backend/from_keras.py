@@ -1,7 +1,6 @@
 """Live Keras models and optimizers turned into descriptions."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,17 +8,27 @@ import numpy as np
 import tensorflow as tf
 
 from refimpl.descriptions import optimizers, schedules
-from refimpl.descriptions.layers import Dropout, Embedding
-from refimpl.descriptions.model import Model
+from refimpl.descriptions.layers import Dropout
+from refimpl.descriptions.model import Model, ModelInput
 from refimpl.errors import InputError, brief
-from refimpl.files.keras_chain import CONTAINERS, Entry, class_of, layers_of
-from refimpl.files.keras_config import model_from_config
+from refimpl.files.keras_config import InputShape, model_from_config
+from refimpl.files.keras_entries import (
+    CONTAINERS,
+    MARKS_SHARING,
+    SHARED_ID,
+    Entry,
+    class_of,
+    layers_of,
+    name_of,
+)
+from refimpl.files.obstacles import Obstacles
 from refimpl.files.weights import check_weights
-from refimpl.weights import Weights
+from refimpl.weights import Array, Weights
 from tff_backend.keras_modes import all_layers, back_to_eager
 from tff_backend.to_keras import to_keras
 
 _PROBE_ROWS = 8
+_PROBE_STEPS = 64  # of a sequence whose length is open
 # Of the largest output. Both models run on Keras's kernels, and only its fused BatchNorm rounds
 # otherwise: by up to 3e-5 through 12 of them. A lost or misread layer moves the outputs far more.
 _PROBE_TOLERANCE = 1e-3
@@ -51,30 +60,49 @@ _SCHEDULES = ("ExponentialDecay", "InverseTimeDecay", "PiecewiseConstantDecay", 
 
 
 def from_keras(
-    keras_model: tf.keras.Model, *, input_shape: Sequence[int] | None = None
+    keras_model: tf.keras.Model, *, input_shape: InputShape | None = None
 ) -> tuple[Model, Weights]:
-    """The description of a live Keras model that forms one chain, and a copy of its weights.
+    """The description of a live Keras model, and a copy of its weights.
 
-    The description is proved against the live model on a probe batch. `input_shape` is for a
-    model that leaves a size open, such as the length of a sequence.
+    The description is proved against the live model on a probe batch. `input_shape` closes a size
+    that the model leaves open; for several inputs it is a mapping by their names.
     """
     if not isinstance(keras_model, tf.keras.Model) or not keras_model.built:
         hint = "Give its first layer an input_shape, or call its build method."
         raise InputError("from_keras", "a built Keras model", brief(keras_model), hint)
     back_to_eager(keras_model)
+    obstacles = _unseen_in_config(keras_model)
+    config = None
+    if _is_stock(keras_model):
+        with obstacles.noted():
+            config = _config(keras_model)
+    if config is None:
+        raise obstacles.error()
+    model = model_from_config(config, input_shape=input_shape, obstacles=obstacles)
+    with obstacles.noted():
+        _check_nothing_is_missed(keras_model, model)
+        weights = check_weights(model, keras_model.get_weights())
+        _check_same_outputs(keras_model, model, weights)
+        return model, weights
+    raise obstacles.error()
+
+
+def _unseen_in_config(keras_model: Any) -> Obstacles:
+    """A subclass may have the name and the config of a stock layer, or no config at all."""
+    obstacles = Obstacles()
     for layer in all_layers(keras_model):
         if not _is_stock(layer):
-            raise _custom(layer)
-    model = model_from_config(_config(keras_model), input_shape=input_shape)
-    _check_nothing_is_missed(keras_model, model)
-    weights = check_weights(model, keras_model.get_weights())
-    _check_same_outputs(keras_model, model, weights)
-    return model, weights
+            where = layer.name if layer is keras_model else f"layer {layer.name}, its class"
+            hint = "Its call method cannot be read; rebuild it from stock layers."
+            obstacles.add(
+                where, "Keras's own classes", f"the subclass {type(layer).__name__}", hint
+            )
+    return obstacles
 
 
 def _config(keras_model: Any) -> Any:
     try:
-        return _complete(json.loads(keras_model.to_json()), keras_model)
+        return _complete(json.loads(keras_model.to_json()), keras_model) | {MARKS_SHARING: True}
     except (TypeError, ValueError, NotImplementedError) as error:
         found = f"one that Keras cannot describe ({error})"
         hint = "Use Keras's own initializers, regularizers and activations."
@@ -83,31 +111,43 @@ def _config(keras_model: Any) -> Any:
 
 def _complete(entry: Entry, keras_model: Any) -> Entry:
     """A Sequential's config omits its `trainable` flag, and lists a layer once however often it is
-    used. The functional model with the same graph has room for both."""
+    used. The functional model with the same graph has room for both. No config says for certain
+    which layers are one and the same."""
     if isinstance(keras_model, tf.keras.Sequential) and keras_model.inputs:
         graph = tf.keras.Model(keras_model.inputs, keras_model.outputs, name=keras_model.name)
         config = json.loads(graph.to_json())["config"] | {"trainable": keras_model.trainable}
         entry = entry | {"class_name": "Functional", "config": config}
-    for inner in layers_of(entry):
+    for inner in (each for each in layers_of(entry) if class_of(each) != "InputLayer"):
+        layer = keras_model.get_layer(name_of(inner))
+        inner[SHARED_ID] = id(layer)
         if class_of(inner) in CONTAINERS:
-            inner.update(_complete(inner, keras_model.get_layer(inner["config"]["name"])))
+            inner.update(_complete(inner, layer))
     return entry
+
+
+def _probe_batch(input: ModelInput, rng: np.random.Generator) -> Array:
+    shape = (_PROBE_ROWS, *(size or _PROBE_STEPS for size in input.shape))
+    if input.vocabulary:  # with zeros, which may be padding
+        return rng.integers(input.vocabulary, size=shape) * (rng.random(shape) < 0.8)
+    # Rows of several sizes, since a small input may miss a bend and a large one saturate.
+    return (rng.normal(size=shape).T * np.geomspace(0.1, 10, _PROBE_ROWS)).T
 
 
 def _check_same_outputs(keras_model: Any, model: Model, weights: Weights) -> None:
     """Rebuilds the description in Keras, and compares the two models on random inputs."""
     rng = np.random.default_rng(0)
-    shape = (_PROBE_ROWS, *model.input_shape)
-    if isinstance(first := model.layers[0], Embedding):
-        x = rng.integers(first.input_dim, size=shape)
-    else:  # rows of several sizes, since a small input may miss a bend and a large one saturate
-        x = (rng.normal(size=shape).T * np.geomspace(0.1, 10, _PROBE_ROWS)).T
-    x = x.astype(keras_model.inputs[0].dtype.name if keras_model.inputs else model.input_dtype)
+    declared = keras_model.inputs or model.inputs  # in the same order
+    x = [
+        _probe_batch(input, rng).astype(each.dtype.name)
+        for input, each in zip(model.inputs, declared, strict=True)
+    ]
+    by_name = dict(zip((input.name for input in model.inputs), x, strict=True))
     # An unseeded Dropout would draw from Keras's generator, and so change the user's next model.
     layers = [replace(each, seed=0) if isinstance(each, Dropout) else each for each in model.layers]
     rebuilt = to_keras(replace(model, layers=layers), weights)
-    expected = keras_model(x, training=False).numpy()
-    found = rebuilt(x, training=False).numpy()
+    (output,) = tf.nest.flatten(keras_model(x if len(x) > 1 else x[0], training=False))
+    expected = output.numpy()
+    found = rebuilt(by_name if len(x) > 1 else x[0], training=False).numpy()
     tolerance = _PROBE_TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0)
     if found.shape != expected.shape:
         difference = f"the shape {found.shape} for {expected.shape}"
@@ -136,13 +176,6 @@ def _check_nothing_is_missed(keras_model: Any, model: Model) -> None:
 
 def _is_stock(layer: Any) -> bool:
     return type(layer).__module__.startswith("keras.")
-
-
-def _custom(layer: Any) -> InputError:
-    hint = "Its call method cannot be read; rebuild it as a Sequential of stock layers."
-    return InputError(
-        layer.name, "Keras's own classes", f"the subclass {type(layer).__name__}", hint
-    )
 
 
 def from_keras_optimizer(

@@ -17,6 +17,7 @@ from refimpl.descriptions.model import Model, setting_stem
 from refimpl.descriptions.sequence_layers import Bidirectional
 from refimpl.errors import InputError
 from refimpl.files.weights import check_weights, is_path, read_weights
+from refimpl.weight_reading.holders import keras_model_branches
 from refimpl.weight_reading.matching import Wanted, match_arrays
 from refimpl.weights import Array, WeightsLike
 from tff_backend.keras_modes import back_to_eager
@@ -162,4 +163,6 @@ def arrays_for(model: Any, variables: Sequence[Any], weights: WeightsLike) -> li
         for variable in variables
     ]
     where = str(weights) if is_path(weights) else "weights"
-    return match_arrays(where, read_weights(where, weights, config), wanted)
+    given = read_weights(where, weights, config)
+    branches = given.branches or keras_model_branches(model)
+    return match_arrays(where, dataclasses.replace(given, branches=branches), wanted)

@@ -125,9 +125,83 @@ def training_facts(model):
     return {"trainable": len(model.trainable_weights), "x": x.tolist(), "loss": loss}
 
 
-def branching():
+def residual():
+    """Layers of equal shapes in parallel branches, and one ReLU in several places."""
+    inputs, relu = keras.Input((5, 5, 2)), L.ReLU()
+    short = L.Conv2D(2, 1, name="short")(inputs)
+    long = relu(L.DepthwiseConv2D(3, use_bias=False)(L.ZeroPadding2D(1)(inputs)))
+    long = L.BatchNormalization(scale=False)(L.Conv2D(2, 1, activation="swish")(relu(long)))
+    gate = L.GlobalMaxPooling2D(keepdims=True)(L.Conv2D(2, 1, activation="elu")(inputs))
+    x = L.Multiply()([relu(L.Add()([long, short])), gate])
+    x = L.Concatenate(axis=1)([x * short + inputs, x])
+    return keras.Model(inputs, L.Dense(2, "gelu", kernel_initializer="identity")(L.Flatten()(x)))
+
+
+def towers():
+    """Two inputs. A model is used twice, and another takes both by their keys."""
+    left, right = keras.Input((3,), name="left"), keras.Input((3,), name="right")
+    tower, head, twice = (
+        functional((3,), L.Dense(3, "tanh")),
+        sequential((3,), L.Dense(3)),
+        L.Dense(3),
+    )
+    a, b = keras.Input((3,)), keras.Input((3,))
+    join = keras.Model({"z": a, "a": b}, L.Add()([L.Dense(3)(a), L.Dense(3, "tanh")(b)]))
+    scaled = L.Normalization(mean=[1.0, 2.0, 3.0], variance=[4.0, 5.0, 6.0])(right)
+    x = join({"z": head(head(tower(L.Normalization()(left)))), "a": twice(tower(scaled))})
+    return keras.Model([right, left], tower(twice(x)))
+
+
+def masked():
+    """Sequences of any length, in which token 0 is padding."""
+    inputs = keras.Input((None,), dtype="int32")
+    x = L.Embedding(7, 3, mask_zero=True)(inputs)
+    x = L.Concatenate()([x, L.Add()([x, L.Dense(3)(x)])])
+    both = L.Bidirectional(L.GRU(3), merge_mode="sum")(x)
+    mean = sequential((None, 6), L.Dense(3), L.GlobalAveragePooling1D())(x)
+    back = L.GRU(3, go_backwards=True, reset_after=False, use_bias=False)(x)
+    peak = L.GlobalMaxPooling1D()(L.LSTM(3, return_sequences=True)(x))
+    return keras.Model(inputs, L.Add()([both, mean, back, peak]))
+
+
+def signal():
+    convolution = L.Conv1D(3, 2, padding="causal", dilation_rate=2)
+    pools = L.MaxPooling1D(2, 1), L.AveragePooling1D(2, padding="same")
+    both = L.Bidirectional(L.LSTM(2, return_sequences=True))
+    return sequential((None, 2), convolution, *pools, both, L.GlobalMaxPooling1D())
+
+
+def namesakes(shared=False):
+    """Two inner models each have a layer named "core", which may be one and the same."""
+    first = L.Dense(3, "tanh", name="core")
+    second = first if shared else L.Dense(3, "tanh", name="core")
     inputs = keras.Input((3,))
-    return keras.Model(inputs, L.Add()([inputs, L.Dense(3)(inputs)]))
+    parts = [sequential((3,), layer, L.Dense(3))(inputs) for layer in (first, second)]
+    return keras.Model(inputs, L.Concatenate()(parts))
+
+
+def shared_core():
+    return namesakes(shared=True)
+
+
+def many_obstacles():
+    inputs = keras.Input((4, 3))
+    x = L.LSTM(3, return_sequences=True, dropout=0.1, recurrent_dropout=0.1)(inputs)
+    x = L.MultiHeadAttention(1, 3)(x, x)
+    x = L.Dense(3, "selu", kernel_constraint="non_neg")(x)
+    return keras.Model(inputs, [x, L.Dropout(0.5)(x, training=True)])
+
+
+def joined(join, shape=(3,), dtype=None):
+    def build():
+        inputs = keras.Input(shape, dtype=dtype)
+        return keras.Model(inputs, join(inputs))
+
+    return build
+
+
+def masked_by(join):
+    return joined(lambda x: L.LSTM(2)(join(L.Embedding(7, 2, mask_zero=True)(x))), dtype="int32")
 
 
 def two_outputs():
@@ -152,20 +226,28 @@ def dense_with(**options):
 
 
 SUPPORTED = (every_image_layer, twelve_alike, nested, tokens, built_late, one_relu_twice)
+SUPPORTED += (residual, towers, masked, signal)
 # By the words that the refusal must contain.
 UNSUPPORTED = {
     "SimpleRNN": lambda: sequential((3, 2), L.SimpleRNN(2)),
     "Lambda": lambda: sequential((3,), L.Lambda(lambda x: x * 2), L.Dense(1)),
-    "(Add)": branching,
+    "the constant 1.0": joined(lambda x: x + 1.0),
+    "ubtract": joined(lambda x: x - L.Dense(3)(x)),
+    "equal numbers of axes": joined(lambda x: x + L.GlobalMaxPooling1D()(x), (3, 3)),
+    "expected no mask": masked_by(lambda x: x + x),
+    "stateful": lambda: keras.Sequential([keras.Input((3, 2), 4), L.GRU(2, stateful=True)]),
+    "backward_layer": lambda: sequential(
+        (3, 2), L.Bidirectional(L.GRU(2), backward_layer=L.GRU(2, "relu", go_backwards=True))
+    ),
+    "initial_state": joined(lambda x: L.GRU(2)(x, initial_state=L.GRU(2)(x)), (3, 2)),
+    "invert": lambda: sequential((3,), L.Normalization(invert=True)),
     "the outputs": two_outputs,
-    "a layer that is shared": lambda: functional((3,), *[L.Dense(3)] * 2),
+    "two layers of that name": namesakes,
     "(Dropout): expected one use": lambda: functional((3,), *[L.Dropout(0.5, seed=1)] * 2),
-    "a model shared by 2": lambda: functional((3,), *[sequential((3,), L.Dense(3))] * 2),
     "a thawed one": thawed_statistics,
     "training=True": always_dropping,
-    "gelu": dense_with(activation="gelu"),
+    "selu": dense_with(activation="selu"),
     "LeakyReLU": lambda: dense_with(activation=L.LeakyReLU())(),
-    "Orthogonal": dense_with(kernel_initializer="orthogonal"),
     "NonNeg": dense_with(kernel_constraint="non_neg"),
     "mixed_float16": dense_with(dtype="mixed_float16"),
     "float64": lambda: sequential((3,), L.Dense(2), L.Dense(2, dtype="float64")),
@@ -177,13 +259,18 @@ UNSUPPORTED = {
     "axis=": lambda: sequential((4, 4), L.BatchNormalization(axis=1)),
     "axis=1": lambda: sequential((4, 4), L.Softmax(axis=1)),
     "axis=[1, 2]": lambda: sequential((4, 4), L.LayerNormalization(axis=[1, 2])),
-    "keepdims": lambda: sequential((4, 4), L.GlobalAveragePooling1D(keepdims=True)),
     "noise_shape": lambda: sequential((4,), L.Dropout(0.5, noise_shape=(1, 4))),
-    "mask_zero": lambda: sequential((4,), L.Embedding(5, 2, mask_zero=True), dtype="int32"),
     "moving_mean_initializer": lambda: sequential(
         (4,), L.BatchNormalization(moving_mean_initializer="ones")
     ),
-    "a size for every axis": lambda: sequential((None, 3), L.Dense(2)),
+    "a size for every axis": lambda: sequential((None, None, 3), L.Dense(2)),
+}
+# Keras 2 treats these masks as refimpl does, and Keras 3 otherwise.
+MASKS_THAT_DIFFER = {
+    "drops the mask": masked_by(lambda x: L.GRU(2, return_sequences=True)(x)),
+    "passes the mask on": masked_by(lambda x: L.Rescaling(2.0)(x)),
+    "changes the product": masked_by(lambda x: L.Multiply()([x, x])),
+    "joins unlike masks": masked_by(lambda x: L.Add()([x, L.Conv1D(2, 1)(x)])),
 }
 
 
@@ -193,17 +280,30 @@ def randomized(model):
     for weight in model.weights:
         if "variance" in weight.name:
             weight.assign(rng.uniform(0.5, 1.5, weight.shape))
+    for layer in model.layers:
+        if isinstance(layer, L.Normalization):
+            layer.finalize_state()
     return model
 
 
 def inputs_for(model):
-    x = np.random.default_rng(1).uniform(0, 1, (6, *model.inputs[0].shape[1:]))
-    return (x * 7).astype("int32") if "int" in str(model.inputs[0].dtype) else x.astype("float32")
+    """An array, or a dict of them by the inputs' names."""
+    rng, x = np.random.default_rng(1), {}
+    for each in model.inputs:
+        values = rng.uniform(0, 1, (6, *(size or 9 for size in each.shape[1:])))
+        is_tokens = "int" in str(each.dtype)
+        x[each.name] = (values * 7).astype("int32") if is_tokens else values.astype("float32")
+    return x if len(x) > 1 else x[each.name]
+
+
+def predictions(model, x):
+    return np.asarray(model(list(x.values()) if isinstance(x, dict) else x))
 
 
 def record(model, path):
     x = inputs_for(model)
-    np.savez(path, *model.get_weights(), x=x, y=np.asarray(model(x)))
+    inputs = {f"x_{name}": x[name] for name in x} if isinstance(x, dict) else {"x": x}
+    np.savez(path, *model.get_weights(), y=predictions(model, x), **inputs)
 
 
 def save_own(folder):
@@ -223,6 +323,16 @@ def save_own(folder):
         model.save(folder / f"{name}.h5")
         (folder / f"{name}.json").write_text(model.to_json())
         (folder / f"{name}.facts").write_text(json.dumps(training_facts(model)))
+    for build in (namesakes, shared_core):
+        model = randomized(build())
+        model.save(folder / f"{build.__name__}.keras")
+        record(model, folder / f"{build.__name__}.truth.npz")
+    for number, build in enumerate(MASKS_THAT_DIFFER.values()):
+        model = randomized(build())
+        model.save(folder / f"mask_{number}.keras")
+        record(model, folder / f"mask_{number}.truth.npz")
+    (folder / "masks.json").write_text(json.dumps(list(MASKS_THAT_DIFFER)))
+    (folder / "many_obstacles.json").write_text(many_obstacles().to_json())
     refused = {words: build().to_json() for words, build in UNSUPPORTED.items()}
     (folder / "unsupported.json").write_text(json.dumps(refused))
 
@@ -238,6 +348,27 @@ def load_given(folder):
         record(model, folder / f"{name}.loaded.npz")
 
 
+def save_applications(folder, size=32):
+    """With weights that keep each layer's outputs of order 1, as training would."""
+    rng = np.random.default_rng(0)
+
+    def drawn(weight):
+        name, shape = weight.name.rpartition("/")[2].removesuffix(":0"), tuple(weight.shape)
+        if len(shape) > 1:  # a depthwise kernel has one input for each output
+            inputs = np.prod(shape[:2] if shape[-1] == 1 else shape[:-1])
+            return rng.standard_normal(shape, "float32") * np.float32(np.sqrt(1 / inputs))
+        is_factor = name in ("gamma", "moving_variance")
+        return rng.uniform(0.7, 1.3, shape) if is_factor else rng.normal(0, 0.1, shape)
+
+    for name in ("ResNet50", "MobileNetV2"):
+        build = getattr(keras.applications, name)
+        model = build(weights=None, input_shape=(size, size, 3), classifier_activation=None)
+        model.set_weights([drawn(weight) for weight in model.weights])
+        model.save(folder / f"{name}.keras")
+        x = rng.normal(size=(3, size, size, 3)).astype("float32")
+        np.savez(folder / f"{name}.npz", x=x, y=model.predict_on_batch(x))
+
+
 def run(folder):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -247,4 +378,4 @@ def run(folder):
 
 if __name__ == "__main__":
     assert keras.__version__.startswith("3"), keras.__version__
-    {"run": run, "load_given": load_given}[sys.argv[1]](Path(sys.argv[2]))
+    globals()[sys.argv[1]](Path(sys.argv[2]))

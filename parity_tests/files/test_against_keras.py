@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,20 @@ import pytest
 
 import refimpl as ri
 from parity_tests.files.samples import (
+    BRANCHES,
     EVERY_IMAGE_LAYER,
     FINE_TUNED,
+    RECURRENT,
     TOKENS,
     assert_trains_like,
     same_arrays,
     weights_of,
 )
 
-OURS = {"image": EVERY_IMAGE_LAYER, "tokens": TOKENS}
-THEIRS = ["every_image_layer", "twelve_alike", "nested", "tokens", "built_late", "one_relu_twice"]
+OURS = {"image": EVERY_IMAGE_LAYER, "tokens": TOKENS, "branches": BRANCHES, "recurrent": RECURRENT}
+CHAINS = ["every_image_layer", "twelve_alike", "nested", "tokens", "built_late", "one_relu_twice"]
+CHAINS += ["signal"]
+THEIRS = [*CHAINS, "residual", "towers", "masked"]
 SUFFIXES = [".keras", ".h5", ".weights.h5"]
 VERSIONS = [pytest.param(2, marks=pytest.mark.tff), pytest.param(3, marks=pytest.mark.keras3)]
 
@@ -52,10 +57,13 @@ def folder(request, tmp_path_factory):
     return folder
 
 
-def assert_is_what_keras_had(model, weights, record):
+def assert_is_what_keras_had(model, weights, record, in_order=None):
+    """`in_order` are the weights in Keras's order, if the model has another."""
     with np.load(record) as keras:
-        assert same_arrays(weights, [keras[name] for name in keras if name.startswith("arr_")])
-        gap = np.abs(ri.predict(model, weights, keras["x"]) - keras["y"]).max()
+        arrays = [keras[name] for name in keras if name.startswith("arr_")]
+        assert same_arrays(in_order or weights, arrays)
+        x = {name[2:]: keras[name] for name in keras if name.startswith("x_")} or keras["x"]
+        gap = np.abs(ri.predict(model, weights, x) - keras["y"]).max()
     assert gap < 1e-5
     return gap
 
@@ -69,7 +77,7 @@ def test_a_file_from_keras_predicts_as_keras_does(folder, name, suffix):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("name", THEIRS)
+@pytest.mark.parametrize("name", CHAINS)
 def test_weights_fit_a_model_with_other_names_or_are_refused(folder, name, suffix):
     model, weights = ri.load_model(folder / f"{name}.keras")
     renamed = [type(layer)(**vars(layer) | {"name": None}) for layer in model.layers]
@@ -81,10 +89,63 @@ def test_weights_fit_a_model_with_other_names_or_are_refused(folder, name, suffi
         assert same_arrays(ri.load_weights(folder / (name + suffix), model), weights)
 
 
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_needs_no_wiring(folder, name):
+    model, _ = ri.load_model(folder / f"{name}.keras")
+    assert not any(it.inputs or it.shares or isinstance(it, ri.Input) for it in model.layers)
+
+
+@pytest.mark.parametrize("name", ["namesakes", "shared_core"])
+def test_a_keras_file_tells_a_shared_layer_from_its_namesake(folder, name):
+    model, weights = ri.load_model(folder / f"{name}.keras")
+    assert_is_what_keras_had(model, weights, folder / f"{name}.truth.npz")
+    assert any(layer.shares for layer in model.layers) == (name == "shared_core")
+
+
+def test_an_initializer_matters_only_when_it_is_drawn(folder):
+    model, _ = ri.load_model(folder / "residual.json")
+    with pytest.raises(ri.InputError, match=r"kernel: .* got Identity"):
+        ri.initial_weights(model)
+
+
+def test_open_lengths_can_be_closed(folder):
+    assert ri.load_model(folder / "masked.keras")[0].input_shape == (None,)
+    assert ri.load_model(folder / "masked.keras", input_shape=(4,))[0].input_shape == (4,)
+    with pytest.raises(ri.InputError, match=r"a mapping .* \['right', 'left'\]"):
+        ri.load_model(folder / "towers.keras", input_shape=(3,))
+
+
+def test_masks_are_refused_where_keras_3_treats_them_otherwise(folder, tmp_path):
+    for number, words in enumerate(json.loads((folder / "masks.json").read_text())):
+        path = folder / f"mask_{number}.keras"
+        if "keras_version" not in json.loads((folder / "masked.json").read_text()):  # Keras 3
+            with pytest.raises(ri.InputError, match=words):
+                ri.load_model(path)
+            continue
+        model, weights = ri.load_model(path)
+        assert_is_what_keras_had(model, weights, folder / f"mask_{number}.truth.npz")
+        is_only_late = words == "drops the mask"  # in Keras 3.16, and not before
+        told = (
+            pytest.warns(match=words) if is_only_late else pytest.raises(ri.InputError, match=words)
+        )
+        with told:
+            ri.save_model(tmp_path / "net.keras", model, weights)
+
+
+def test_every_obstacle_is_in_one_error(folder):
+    with pytest.raises(ri.InputError) as error:
+        ri.load_model(folder / "many_obstacles.json")
+    layers = [", dropout", "recurrent_dropout", "MultiHeadAttention", "selu", "NonNeg"]
+    for words in [*layers, "one output", "training=True", "ExternalModel", "tff_backend.check"]:
+        assert words in str(error.value)
+
+
 @pytest.mark.parametrize("name", THEIRS)
 def test_without_a_model_a_whole_file_keeps_the_layers_order(folder, name):
     _, weights = ri.load_model(folder / f"{name}.keras")
-    assert ri.load_weights(folder / f"{name}.h5").names == weights.names
+    legacy = ri.load_weights(folder / f"{name}.h5")
+    assert same_arrays(legacy, weights)
+    assert legacy.names == weights.names or name == "residual"  # Keras 3 has no "depthwise_kernel"
     assert same_arrays(ri.load_weights(folder / f"{name}.keras"), weights)
     assert len(ri.load_weights(folder / f"{name}.weights.h5")) == len(weights)  # no optimizer slots
 
@@ -138,8 +199,37 @@ def test_what_is_unsupported_is_refused_by_name(folder, tmp_path):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("name", OURS)
 def test_keras_loads_our_files(folder, name, suffix):
-    model = OURS[name]
-    assert_is_what_keras_had(model, weights_of(model), folder / f"{name}{suffix}.loaded.npz")
+    model, weights = OURS[name], weights_of(OURS[name])
+    in_order = ri.load_model(folder / f"our_{name}.keras")[1]
+    assert_is_what_keras_had(model, weights, folder / f"{name}{suffix}.loaded.npz", in_order)
+
+
+WITHOUT_TENSORFLOW = """
+import sys
+import numpy as np
+import refimpl as ri
+
+for stem in sys.argv[1:]:
+    ours = ri.predict(*ri.load_model(stem + ".keras"), np.load(stem + ".npz")["x"])
+    np.save(stem + ".npy", ours)
+assert not {"tensorflow", "keras"} & set(sys.modules)
+"""
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_resnet50_and_mobilenet_v2_predict_as_keras_does(version, tmp_path, record_property):
+    run_keras(version, tmp_path, {}, "save_applications")
+    stems = [tmp_path / name for name in ("ResNet50", "MobileNetV2")]
+    subprocess.run([sys.executable, "-c", WITHOUT_TENSORFLOW, *stems], check=True)
+    gaps = []
+    for stem in stems:
+        logits = np.load(f"{stem}.npz")["y"]
+        assert np.abs(logits[0] - logits[1]).max() > 1e-3  # the input still matters at the output
+        gaps.append(np.abs(np.load(f"{stem}.npy") - logits).max())
+    assert max(gaps) < 1e-5
+    record_property(
+        "summary", f"Keras {version}: ResNet50 {gaps[0]:.1e}, MobileNetV2 {gaps[1]:.1e}"
+    )
 
 
 @pytest.mark.real_data

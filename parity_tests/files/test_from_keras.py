@@ -1,13 +1,17 @@
 """Live Keras models and optimizers turned into descriptions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import refimpl as ri
 from parity_tests import small
 from parity_tests.files.samples import (
+    BRANCHES,
     EVERY_IMAGE_LAYER,
     FINE_TUNED,
+    RECURRENT,
     assert_trains_like,
     same_arrays,
     weights_of,
@@ -31,14 +35,81 @@ def keras(tb):
 
 
 @pytest.mark.parametrize(
-    "name", ["every_image_layer", "nested", "tokens", "built_late", "one_relu_twice"]
+    "name",
+    [
+        *("every_image_layer", "nested", "tokens", "built_late", "one_relu_twice"),
+        *("residual", "towers", "masked", "signal", "namesakes", "shared_core"),
+    ],
 )
 def test_a_live_model_predicts_the_same(tb, name):
     from parity_tests.files import keras_side
 
     live = keras_side.randomized(getattr(keras_side, name)())
     x = keras_side.inputs_for(live)
-    np.testing.assert_allclose(ri.predict(*tb.from_keras(live), x), live(x), rtol=0, atol=1e-5)
+    model, weights = tb.from_keras(live)
+    theirs = keras_side.predictions(live, x)
+    np.testing.assert_allclose(ri.predict(model, weights, x), theirs, rtol=0, atol=1e-5)
+    assert same_arrays(weights, live.get_weights())
+    assert ri.diff(live, live).verdict == ri.diff(weights, live).verdict == "same"
+
+
+@pytest.mark.parametrize("model", [BRANCHES, RECURRENT], ids=["branches", "recurrent"])
+def test_weights_cross_between_two_orders_of_a_graph_by_name(tb, model, tmp_path):
+    from parity_tests.files import keras_side
+
+    weights, live = weights_of(model), tb.to_keras(model, weights_of(model).map(np.ones_like))
+    tb.set_keras_weights(live, weights)
+    assert not same_arrays(live.get_weights(), weights)  # Keras's order is another
+    x = keras_side.inputs_for(live)
+    ours = ri.predict(model, weights, x)
+    np.testing.assert_allclose(keras_side.predictions(live, x), ours, rtol=0, atol=1e-5)
+    assert ri.load_weights(live, model) == weights
+    assert ri.diff(weights, live).verdict == "same"
+    for name in ("net.keras", "net.h5", "net.weights.h5"):
+        (live.save_weights if "weights" in name else live.save)(tmp_path / name)
+        assert ri.load_weights(tmp_path / name, model) == weights
+
+
+def test_alike_branches_go_by_position_only_if_their_numbers_agree(tb):
+    def model(short, long):
+        layers = [ri.Dense(2, name=short), ri.Activation("tanh", name="bent", inputs=["x"])]
+        layers += [ri.Dense(2, name=long), ri.Add(inputs=[long, short])]
+        return ri.Model([ri.Input((2,), name="x"), *layers])
+
+    live = tb.to_keras(model("dense_9", "dense_10"))  # which lists dense_10 first
+    for names in [("dense", "dense_1"), ("one", "two")]:
+        with pytest.raises(ri.InputError, match="tell layers apart"):
+            tb.set_keras_weights(live, weights_of(model(*names)))
+        with pytest.raises(ri.InputError, match="tell layers apart"):
+            ri.load_weights(live, model(*names))
+    built_again = tb.to_keras(model("dense", "dense_1"), seed=1)
+    tb.set_keras_weights(live, tb.from_keras(built_again)[1])
+    assert same_arrays(live.get_weights(), built_again.get_weights())
+
+
+def test_probe_gives_a_graphs_outputs_by_name_and_gradients_in_the_weights_order(tb):
+    layers = [replace(layer, shares=None) for layer in BRANCHES.layers]
+    model, rng = ri.Model(layers), np.random.default_rng(0)
+    weights, y = weights_of(model), rng.normal(size=(5, 6)).astype("float32")
+    x = {name: rng.normal(size=(5, 3)).astype("float32") for name in ("left", "right")}
+    probe = tb.probe(tb.to_keras(model, weights.map(np.ones_like)), "mean_squared_error")
+    outputs, gradients = probe(weights, x, y, True)
+    assert outputs.keys() == {node.name for node in model.nodes if node.sources}
+    short = x["left"] @ weights["short/kernel"] + weights["short/bias"]
+    np.testing.assert_allclose(outputs["short"], short, rtol=0, atol=1e-5)
+    backend = ri.NumpyBackend(ri.FedSGD(model, ri.SGD(1.0), loss=ri.MeanSquaredError()))
+    after = backend.next(backend.initialize(weights), [[(x, y)]]).state.weights
+    for parameter, gradient in zip(model.with_role("trainable"), gradients, strict=True):
+        step = weights[parameter.name] - after[parameter.name]
+        np.testing.assert_allclose(gradient, step, rtol=0, atol=1e-5)
+
+
+def test_a_live_models_obstacles_come_together(tb, keras):
+    class Mine(keras.layers.Dense): ...
+
+    live = keras.Sequential([keras.Input((3, 2)), keras.layers.GRU(2, dropout=0.5), Mine(1)])
+    with pytest.raises(ri.InputError, match=r"(?s)subclass Mine.*dropout.*ExternalModel"):
+        tb.from_keras(live)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -119,8 +190,7 @@ def test_a_model_made_before_a_graph_was_traced_still_converts(tb, keras):
 
 def test_an_open_size_can_be_given(tb, keras):
     live = keras.Sequential([keras.layers.Embedding(5, 2), keras.layers.GlobalAveragePooling1D()])
-    with pytest.raises(ri.InputError, match="input_shape="):
-        tb.from_keras(live)
+    assert tb.from_keras(live)[0].input_shape == (None,)
     assert tb.from_keras(live, input_shape=(7,))[0].input_shape == (7,)
 
 
@@ -135,15 +205,11 @@ def test_what_a_config_cannot_show_is_refused(tb, keras):
 
     penalized = around(keras.layers.Dense(1))
     penalized.add_loss(lambda: penalized.weights[0] ** 2)
-    shared = keras.layers.Dense(2)
-    constant = keras.initializers.Constant(np.ones((2, 1)))
     for live, words in [
         (around(Dense(1)), "the subclass Dense"),
         (keras.Sequential([keras.layers.Dense(1)]), "a built Keras model"),
         (penalized, "add_loss"),
-        (keras.Sequential([keras.Input((2,)), shared, shared]), "a layer that is shared"),
         (around(keras.layers.Dense(1, relu)), "activation|same outputs"),
-        (around(keras.layers.Dense(1, kernel_initializer=constant)), "Constant"),
         (around(keras.layers.Dense(1, lambda x: x * x)), "activation"),
         (around(keras.layers.Dense(1, kernel_regularizer=lambda w: w[0, 0])), "regularizer"),
     ]:

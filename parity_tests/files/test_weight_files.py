@@ -11,7 +11,14 @@ from hypothesis import given, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies
-from parity_tests.files.samples import EVERY_IMAGE_LAYER, SQUARE, same_arrays, weights_of
+from parity_tests.files.samples import (
+    BRANCHES,
+    EVERY_IMAGE_LAYER,
+    RECURRENT,
+    SQUARE,
+    same_arrays,
+    weights_of,
+)
 from refimpl.files.keras_writing import config_of
 
 
@@ -39,6 +46,59 @@ def test_any_model_comes_back_as_it_was_saved(tmp_path_factory, model, suffix):
     assert ri.load_weights(path, model) == weights
     if suffix not in (".weights.h5", ".npz"):
         assert ri.load_model(path) == (model, weights)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5", ".safetensors", ".weights.h5", ".npz"])
+@pytest.mark.parametrize("model", [BRANCHES, RECURRENT], ids=["branches", "recurrent"])
+def test_a_graph_gets_its_own_weights_back(tmp_path, model, suffix):
+    weights = weights_of(model)
+    ri.save_model(path := tmp_path / f"net{suffix}", model, weights)
+    ri.save_model(tmp_path / "net.json", model)
+    assert ri.load_weights(path, model) == weights
+    back, its_weights = ri.load_model(tmp_path / "net.json", path)
+    assert back.parameters != model.parameters  # they are in Keras's order
+    assert all(np.array_equal(its_weights[name], array) for name, array in weights.items())
+
+
+def test_a_recurrent_kernel_is_not_taken_for_a_kernel():
+    model = ri.Model([ri.GRU(2, use_bias=False)], (3, 2))
+    kernel, recurrent = weights = weights_of(model)
+    for scope in ("gru/gru_cell", "sequential/gru/gru_cell_4"):
+        named = {f"{scope}/recurrent_kernel:0": recurrent, f"{scope}/kernel:0": kernel}
+        assert ri.load_weights(named, model) == weights
+    with pytest.raises(ri.InputError, match="another array's"):
+        ri.load_weights({"rnn/recurrent_kernel": recurrent, "rnn/kernel": kernel}, model)
+
+
+def test_masks_that_early_keras_3_spells_out_must_be_those_of_mask_zero(tmp_path):
+    """Keras 3.0 to 3.15 list a NotEqual among the layers, and pass its output as `mask`."""
+
+    def tensor(name):
+        return {"class_name": "__keras_tensor__", "config": {"keras_history": [name, 0, 0]}}
+
+    def entry(kind, name, *arguments, mask=None, **config):
+        calls = [{"args": arguments, "kwargs": {"mask": mask}}] if arguments else []
+        return {"class_name": kind, "config": {"name": name, **config}, "inbound_nodes": calls}
+
+    def load(mask_zero, padding):
+        layers = [
+            entry("InputLayer", "x", batch_shape=[None, 4], dtype="int32"),
+            entry(
+                "Embedding", "words", tensor("x"), input_dim=5, output_dim=2, mask_zero=mask_zero
+            ),
+            entry("NotEqual", "real", tensor("x"), padding),
+            entry("LSTM", "lstm", tensor("words"), mask=tensor("real"), units=2),
+        ]
+        config = {"layers": layers, "input_layers": ["x", 0, 0], "output_layers": ["lstm", 0, 0]}
+        (tmp_path / "net.json").write_text(json.dumps(config))
+        return ri.load_model(tmp_path / "net.json")[0]
+
+    assert load(True, 0) == ri.Model(
+        [ri.Embedding(5, 2, mask_zero=True, name="words"), ri.LSTM(2)], (4,)
+    )
+    for mask_zero, padding in [(False, 0), (True, 1)]:
+        with pytest.raises(ri.InputError, match="another mask"):
+            load(mask_zero, padding)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,37 @@ def test_a_model_goes_to_keras_and_back():
     assert (back.shapes, its_weights) == (model.shapes, weights)
 
 
+def tangle(rng):
+    """A random graph of layers that all have the same shapes, some of them used several times."""
+    layers, loose = [ri.Input((2,), name="x")], {"x"}
+    for number in range(12):
+        first, second = (str(it.name) for it in rng.choice(layers, 2))
+        owners = [it.name for it in layers if isinstance(it, ri.Dense) and not it.shares]
+        shares = str(rng.choice(owners)) if owners and rng.random() < 0.3 else None
+        if rng.random() < 0.3:
+            layers.append(ri.Add(name=f"n{number}", inputs=[first, second]))
+        else:
+            layers.append(ri.Dense(2, "tanh", name=f"n{number}", inputs=[first], shares=shares))
+        loose = loose - set(layers[-1].inputs) | {layers[-1].name}
+    return ri.Model([*layers, ri.Add(inputs=[*sorted(loose), "x"])])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_graph_keeps_its_weights_through_kerass_order_of_layers(seed, tmp_path):
+    import tff_backend as tb
+
+    model = tangle(np.random.default_rng(seed))
+    weights, path = ri.initial_weights(model), tmp_path / "net.weights.h5"
+    ri.save_model(path, model, weights)
+    live = tb.to_keras(model, seed=1)
+    live.load_weights(str(path))  # which goes by Keras's order alone
+    expected = ri.predict(model, weights, X / 10)
+    np.testing.assert_allclose(live(X / 10), expected, rtol=0, atol=1e-5)
+    back, its_weights = tb.from_keras(live)
+    assert all(map(np.array_equal, its_weights, live.get_weights()))
+    np.testing.assert_allclose(ri.predict(back, its_weights, X / 10), expected, rtol=0, atol=1e-5)
+
+
 def test_a_keras_model_still_works_after_tff_has_traced_one(stock):
     tb, model = stock.tb, ri.Model([ri.Dense(5, "tanh"), ri.Dense(7, "softmax")], (2,))
     mine = tb.to_keras(model)

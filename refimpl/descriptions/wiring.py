@@ -7,7 +7,7 @@ from typing import Any
 
 from refimpl.descriptions.graph_layers import Concatenate, Input, Merge
 from refimpl.descriptions.layer_names import DEFAULT_NAMES
-from refimpl.descriptions.layers import Embedding, Layer
+from refimpl.descriptions.layers import Embedding, GlobalPooling, Layer
 from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError, brief, check_kind
 
@@ -99,7 +99,7 @@ def connect(layers: Sequence[Layer], input_shape: Shape) -> tuple[Node, ...]:
         shapes[name] = layer.merged_shape(inputs) if is_merge else layer.output_shape(inputs[0])  # type: ignore[attr-defined]
         arriving = tuple(dict.fromkeys(mask for source in sources for mask in masks[source]))
         nodes[name] = Node(layer, sources, inputs[0], shapes[name], arriving)
-        masks[name] = _masks_after(nodes[name], inputs)
+        masks[name] = masks_after(nodes[name], inputs)
         _check_sharing(nodes[name], nodes)
         previous = name
 
@@ -129,7 +129,7 @@ def _check_sources(layer: Layer, sources: Sequence[str], earlier: Mapping[str, N
         raise InputError(where, "Embedding on an input", f"it after {source.name}", hint)
 
 
-def _masks_after(node: Node, inputs: Sequence[Shape]) -> tuple[str, ...]:
+def masks_after(node: Node, inputs: Sequence[Shape]) -> tuple[str, ...]:
     """As in Keras, a mask travels with its sequence until a layer that does not know of masks."""
     layer = node.layer
     if isinstance(layer, Embedding):
@@ -139,7 +139,8 @@ def _masks_after(node: Node, inputs: Sequence[Shape]) -> tuple[str, ...]:
     if node.masks and (layer.mask == "refuses" or joins_steps or is_stretched):
         hint = "Keras's versions disagree on what a mask does there. Leave out mask_zero."
         raise InputError(node.name, "no mask", f"that of {node.masks[0]}", hint)
-    return node.masks if layer.mask != "drops" and node.outputs[:-1] == node.inputs[:-1] else ()
+    keeps_steps = node.outputs[:-1] == node.inputs[:-1] and not isinstance(layer, GlobalPooling)
+    return node.masks if keeps_steps and layer.mask != "drops" else ()
 
 
 def _check_sharing(node: Node, nodes: Mapping[str, Node]) -> None:

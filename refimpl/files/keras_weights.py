@@ -3,58 +3,100 @@
 import collections
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from refimpl.errors import InputError
 from refimpl.files.hdf5 import read_datasets
-from refimpl.files.keras_chain import CONTAINERS, Entry, layers_of
+from refimpl.files.keras_calls import branches
+from refimpl.files.keras_entries import (
+    CONTAINERS,
+    SHARED_ID,
+    Entry,
+    LayerNames,
+    all_entries,
+    class_of,
+    layers_of,
+    name_of,
+)
 from refimpl.files.reading import FilePath
 from refimpl.weight_reading.holders import WeightSet
-from refimpl.weight_reading.names import natural_key
+from refimpl.weight_reading.names import natural_key, plain_name
 
 KERAS_2_LAYERS = "_layer_checkpoint_dependencies"  # what Keras 2.14 calls the group "layers"
 _TRAINING_STATE = re.compile(r"(^|/)_?(optimizer|(compiled?_)?(metrics|loss)|loss_tracker)/")
-# The newer layout only numbers a layer's arrays. By class and count, these are their names.
+_RECURRENT = ("kernel", "recurrent_kernel", "bias")
+# The newer layout only numbers a layer's arrays. By class, these are their names.
 _WEIGHT_NAMES = {
-    **{(kind, 2): ("kernel", "bias") for kind in ("dense", "conv2d")},
-    **{(kind, 1): ("kernel",) for kind in ("dense", "conv2d")},
-    **{(f"{kind}_normalization", 2): ("gamma", "beta") for kind in ("layer", "group")},
-    ("batch_normalization", 4): ("gamma", "beta", "moving_mean", "moving_variance"),
-    ("embedding", 1): ("embeddings",),
+    **dict.fromkeys(["dense", "conv1d", "conv2d"], ("kernel", "bias")),
+    **dict.fromkeys(["lstm", "gru", "bidirectional"], _RECURRENT),
+    **dict.fromkeys(["layer_normalization", "group_normalization"], ("gamma", "beta")),
+    "batch_normalization": ("gamma", "beta", "moving_mean", "moving_variance"),
+    "depthwise_conv2d": ("depthwise_kernel", "bias"),
+    "embedding": ("embeddings",),
+    "normalization": ("mean", "variance", "count"),
 }
+_SWITCHES = {"bias": "use_bias", "gamma": "scale", "beta": "center"}  # the settings that omit them
+# A recurrent layer keeps its arrays in its cell, and a Bidirectional in those of its two layers.
+_NUMBERED = re.compile(r"(?:(.+?)/)??(?:(?:(forward|backward)_layer/)?cell/)?vars/(\d+)")
 
 Layers = dict[str, dict[str, Any]]  # layer -> weight -> dataset
 
 
+class Place(NamedTuple):
+    """A layer in the newer layout, which names a group by class and count, and not by layer."""
+
+    group: str
+    name: str
+    settings: dict[str, Any]
+
+
 def read_keras_weights(path: FilePath, nodes: dict[str, Any], config: Entry | None) -> WeightSet:
     """`config` supplies the order and the names where the layout itself does not keep them."""
-    places = dict(layer_places(config)) if config else {}
+    is_keras_2 = any(name.startswith(KERAS_2_LAYERS) for name in nodes)
+    places = layer_places(config, counts_repeats=not is_keras_2) if config else []
     root = "model_weights" if "model_weights" in nodes else ""
     if _listed(nodes[root], "layer_names"):
-        layers, ordered = _legacy_layers(nodes, root, list(places.values()))
+        shared = {name_of(it) for it in all_entries(config) if SHARED_ID in it} if config else set()
+        layers, ordered = _legacy_layers(nodes, root, [place.name for place in places], shared)
     else:
-        layers, ordered = _numbered_layers(nodes, places)
+        layers, ordered = _numbered_layers(nodes, {place.group: place for place in places})
     datasets = {f"{layer}/{w}": data for layer in layers for w, data in layers[layer].items()}
     if not datasets:
         found = f"an HDF5 file with {[name for name in nodes if name and '/' not in name][:5]}"
         raise InputError(str(path), "Keras's weights", found, "Check that it is the right file.")
-    arrays = read_datasets(path, datasets)
-    return WeightSet(arrays, "layers" if ordered else "none", numbers_give_order=False)
+    return WeightSet(
+        read_datasets(path, datasets),
+        "layers" if ordered else "none",
+        numbers_give_order=False,
+        branches=bool(config and branches(config)),
+    )
 
 
-def layer_places(model: Entry, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """(group, layer name). The newer layout names a group by class and count, not by layer."""
-    seen = collections.Counter[str]()
-    for entry in layers_of(model):
-        words = re.sub("(.)([A-Z][a-z]+)", r"\1_\2", entry["class_name"])
-        kind = re.sub("([a-z])([A-Z])", r"\1_\2", words).lower()
-        place = f"{prefix}layers/{kind}" + (f"_{seen[kind]}" if seen[kind] else "")
-        seen[kind] += 1
-        if entry["class_name"] in CONTAINERS:
-            yield from layer_places(entry, f"{place}/")
-        else:
-            yield place, entry["config"]["name"]
+def layer_places(model: Entry, counts_repeats: bool = True) -> list[Place]:
+    """A layer that several models share is stored where it is met first.
+
+    Keras 3 still counts it where it meets it again, and Keras 2 does not.
+    """
+    places: dict[str, Place] = {}
+    names = LayerNames(model)
+
+    def visit(container: Entry, prefix: str) -> None:
+        seen = collections.Counter[str]()
+        for entry in layers_of(container):
+            is_model = class_of(entry) in CONTAINERS
+            if not (is_model or counts_repeats) and names[entry] in places:
+                continue
+            words = re.sub("(.)([A-Z][a-z]+)", r"\1_\2", entry["class_name"])
+            kind = re.sub("([a-z])([A-Z])", r"\1_\2", words).lower()
+            group = f"{prefix}layers/{kind}" + (f"_{seen[kind]}" if seen[kind] else "")
+            seen[kind] += 1
+            if is_model:
+                visit(entry, f"{group}/")
+            else:
+                places.setdefault(names[entry], Place(group, names[entry], entry["config"]))
+
+    visit(model, "")
+    return list(places.values())
 
 
 def _listed(group: Any, attribute: str) -> list[str]:
@@ -69,7 +111,9 @@ def _listed(group: Any, attribute: str) -> list[str]:
     return list(dict.fromkeys(n.decode() if isinstance(n, bytes) else str(n) for n in names))
 
 
-def _legacy_layers(nodes: dict[str, Any], root: str, known: list[str]) -> tuple[Layers, bool]:
+def _legacy_layers(
+    nodes: dict[str, Any], root: str, known: list[str], shared: set[str]
+) -> tuple[Layers, bool]:
     """The layers of an .h5 file, and whether their order is certain.
 
     Each group is a layer or an inner model. `known` has the architecture's layer names, in order.
@@ -80,7 +124,7 @@ def _legacy_layers(nodes: dict[str, Any], root: str, known: list[str]) -> tuple[
         group = f"{root}/{name}".lstrip("/")
         scopes: Layers = collections.defaultdict(dict)
         for weight in _listed(nodes[group], "weight_names"):
-            scope, _, leaf = weight.removesuffix(":0").rpartition("/")
+            scope, _, leaf = plain_name(weight).rpartition("/")
             scopes[scope][leaf] = nodes[f"{group}/{weight}"]
         layer_of = {scope: scope.rpartition("/")[2] for scope in scopes}
         all_known = set(layer_of.values()) <= set(known)
@@ -92,29 +136,49 @@ def _legacy_layers(nodes: dict[str, Any], root: str, known: list[str]) -> tuple[
         else:
             ordered = False
         for scope, layer in layer_of.items():
-            layers[f"{group}/{scope}" if layer in layers else layer] = scopes[scope]
+            if layer not in layers:
+                layers[layer] = scopes[scope]
+            elif f"{name}_{layer}" in known:  # a namesake in another inner model
+                layers[f"{name}_{layer}"] = scopes[scope]
+            elif layer not in shared:  # each of its models stores such a one
+                layers[f"{group}/{scope}"] = scopes[scope]
     return layers, ordered
 
 
-def _numbered_layers(nodes: dict[str, Any], places: dict[str, str]) -> tuple[Layers, bool]:
+def _numbered_layers(nodes: dict[str, Any], places: dict[str, Place]) -> tuple[Layers, bool]:
     """The layers of a .weights.h5 file, and whether `places` gave their order."""
-    groups: Layers = collections.defaultdict(dict)
-    recorded_names = {}
-    for path in sorted(nodes, key=natural_key):
-        # Some versions of Keras join these names with backslashes on Windows.
-        plain = path.replace("\\", "/").replace(KERAS_2_LAYERS, "layers")
-        found = re.fullmatch(r"(?:(.+)/)?vars/(\d+)", plain)
-        if found and not _TRAINING_STATE.search(plain):
-            place = found[1] or "model"
-            groups[place][found[2]] = nodes[path]
-            short = re.sub("(^|(?<=/))layers/", "", place)
-            recorded_names[place] = str(nodes[path.rpartition("/")[0]].attrs.get("name", short))
+    groups: dict[str, dict[tuple[str, str], Any]] = collections.defaultdict(dict)
+    # Some versions of Keras join these names with backslashes on Windows.
+    nodes = {it.replace("\\", "/").replace(KERAS_2_LAYERS, "layers"): nodes[it] for it in nodes}
+    # With this spelling, a layer's forward arrays come before its backward ones.
+    for path in sorted(nodes, key=lambda it: natural_key(it.replace("/backward_", "/reverse_"))):
+        found = _NUMBERED.fullmatch(path)
+        if found and not _TRAINING_STATE.search(path):
+            direction = f"{found[2]}_" if found[2] else ""
+            groups[found[1] or "model"][direction, found[3]] = nodes[path]
     ordered = groups.keys() <= places.keys()
-    names = {place: places[place] for place in places if place in groups}
+    if not ordered:
+        places = {group: Place(group, _recorded_name(nodes, group), {}) for group in groups}
     layers: Layers = {}
-    for place, name in (names if ordered else recorded_names).items():
-        kind = re.sub(r"_\d+$", "", place.rpartition("/")[2])
-        weight_names = _WEIGHT_NAMES.get((kind, len(groups[place])), groups[place])
-        datasets = dict(zip(weight_names, groups[place].values(), strict=True))
-        layers[place if name in layers else name] = datasets
+    for place in (place for place in places.values() if place.group in groups):
+        name = place.group if place.name in layers else place.name
+        layers[name] = _named_arrays(place, groups[place.group])
     return layers, ordered
+
+
+def _recorded_name(nodes: dict[str, Any], group: str) -> str:
+    """Keras 3 notes a layer's name beside its arrays."""
+    notes = getattr(nodes.get(f"{group}/vars"), "attrs", {})
+    return str(notes.get("name", re.sub("(^|(?<=/))layers/", "", group)))
+
+
+def _named_arrays(place: Place, datasets: dict[tuple[str, str], Any]) -> dict[str, Any]:
+    """`datasets` are by direction and number. They keep the number if their name is in doubt."""
+    kind = re.sub(r"_\d+$", "", place.group.rpartition("/")[2])
+    names = _WEIGHT_NAMES.get(kind, ())
+    names = tuple(name for name in names if place.settings.get(_SWITCHES.get(name, ""), True))
+    numbers = [number for direction, number in datasets if direction != "backward_"]
+    if names[len(numbers) :] == ("bias",):
+        names = names[:-1]
+    name_of_number = dict(zip(numbers, names, strict=True)) if len(names) == len(numbers) else {}
+    return {way + name_of_number.get(it, it): data for (way, it), data in datasets.items()}

@@ -9,7 +9,7 @@ from refimpl.errors import InputError, brief
 from refimpl.files.archive import HEADER
 from refimpl.files.checkpoints import load_checkpoint
 from refimpl.files.hdf5 import open_hdf5
-from refimpl.files.keras_chain import Entry
+from refimpl.files.keras_entries import MARKS_SHARING, Entry
 from refimpl.files.keras_weights import read_keras_weights
 from refimpl.files.npz import read_npy, read_npz
 from refimpl.files.reading import (
@@ -38,6 +38,8 @@ def read_model_file(path: FilePath, config: Entry | None = None) -> WeightSet:
         if array.dtype.kind not in "fiub":
             hint = "Check that it is a file of weights."
             raise InputError(f"{path}, {name}", "numbers", f"dtype {array.dtype}", hint)
+    if isinstance(model := weights.architecture, Model):
+        weights = replace(weights, branches=any(len(node.sources) > 1 for node in model.nodes))
     return with_positions_read(weights)
 
 
@@ -82,6 +84,7 @@ def _read_zip(path: FilePath) -> WeightSet:
             if "metadata.json" in members:
                 version = read_json_member(archive, "metadata.json").get("keras_version")
             config = _config(path, read_json_member(archive, "config.json"), version)
+            config[MARKS_SHARING] = True
             with open_hdf5(path, read_member(archive, "model.weights.h5")) as nodes:
                 return replace(read_keras_weights(path, nodes, config), architecture=config)
     if any(name.endswith("data.pkl") for name in members):

@@ -1,18 +1,19 @@
 """Models and weights in and out of files, without TensorFlow."""
 
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from refimpl.descriptions.graph_layers import Input
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.preprocessing import Preprocessing
 from refimpl.errors import InputError, check_choice, check_kind
 from refimpl.extras import require
 from refimpl.files import exports, keras_writing
 from refimpl.files.atomic import check_writable, replacing
-from refimpl.files.keras_config import model_from_config
+from refimpl.files.keras_config import InputShape, model_from_config
 from refimpl.files.model_formats import read_model_file
 from refimpl.files.npz import write_arrays
 from refimpl.files.reading import FilePath, naming
@@ -26,12 +27,13 @@ def load_model(
     weights: FilePath | None = None,
     *,
     layout: str = "keras",
-    input_shape: Sequence[int] | None = None,
+    input_shape: InputShape | None = None,
 ) -> tuple[Model, Weights | None]:
     """The model in a file, with its own weights or with those in the file `weights`.
 
     Architecture JSON alone gives None for the weights, which `backend.initialize` then draws.
-    `input_shape` is for a model that leaves a size open. `layout` is as in `load_weights`.
+    `input_shape` closes a size that the model leaves open; for several inputs it is a mapping by
+    their names. `layout` is as in `load_weights`.
     A model that was saved with its preprocessing begins with its scaling, and takes raw values.
     """
     stored = read_model_file(path)
@@ -43,10 +45,11 @@ def load_model(
         hint = "Pass the architecture as the model, and this file as its weights."
         raise InputError(str(path), "a model's architecture", "weights alone", hint)
     if isinstance(architecture, Model):
-        model = replace(architecture, input_shape=tuple(input_shape or architecture.input_shape))
+        model = _with_input_shape(architecture, input_shape) if input_shape else architecture
         architecture = keras_writing.config_of(model)
     else:
         model = model_from_config(architecture, str(path), input_shape)
+        stored = replace(stored, branches=False)  # this model has the very order of the file
     if weights is not None and (record := exports.read_record(weights)):
         scaling = record.preprocessing.scaling
         model = exports.without_scaling_layers(model, scaling)
@@ -56,6 +59,20 @@ def load_model(
         given = read_weights("weights", weights, architecture)
         return model, fit_to_model(str(weights), given, model, layout)
     return model, fit_to_model(str(path), stored, model, layout) if stored.arrays else None
+
+
+def _with_input_shape(model: Model, given: InputShape) -> Model:
+    first = model.inputs[0].name
+    shapes = given if isinstance(given, Mapping) else {first: given}
+    for name in shapes:
+        check_choice("input_shape", name, [each.name for each in model.inputs])
+    layers = [
+        replace(it, shape=tuple(shapes.get(str(it.name), it.shape)))
+        if isinstance(it, Input)
+        else it
+        for it in model.layers
+    ]
+    return replace(model, layers=layers, input_shape=tuple(shapes.get(first, model.input_shape)))
 
 
 def load_weights(

@@ -51,6 +51,6 @@ def write_safetensors(
     path: Path, model: Model, weights: Weights, metadata: Mapping[str, str]
 ) -> None:
     # The library writes an array's memory as it lies, so a transposed view would come out wrong.
-    arrays = dict(weights.map(np.ascontiguousarray).items())
+    arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
     metadata = {_MODEL_KEY: json.dumps(to_json(model)), **metadata}
     path.write_bytes(require("safetensors.numpy", "files").save(arrays, metadata))

@@ -7,7 +7,7 @@ import numpy as np
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, check_choice
-from refimpl.files.keras_chain import Entry
+from refimpl.files.keras_entries import Entry
 from refimpl.files.keras_writing import config_of
 from refimpl.files.model_formats import read_model_file
 from refimpl.files.pytorch_layout import from_pytorch
@@ -66,4 +66,5 @@ def label_weights(where: str, source: WeightsLike) -> Weights:
 def fit_to_model(where: str, weights: WeightSet, model: Model, layout: str) -> Weights:
     is_pytorch = check_choice("layout", layout, LAYOUTS) == "pytorch"
     arrays = from_pytorch(where, weights, model) if is_pytorch else weights
-    return check_arrays(where, arrays, model.parameters, model.dtype).map(np.ascontiguousarray)
+    checked = check_arrays(where, arrays, model.parameters, model.dtype)
+    return checked.map(lambda array: np.asarray(array, order="C"))

@@ -42,6 +42,7 @@ class WeightSet:
     trainable: Mapping[str, bool] = field(default_factory=dict)  # where the holder says
     architecture: Model | dict[str, Any] | None = None  # a dict is Keras's configuration
     numbers_give_order: bool = True  # Keras's count when layers were made, not when they run
+    branches: bool = False  # the layers of a model that branches can be listed in several orders
 
 
 def from_tensor(value: Any) -> Any:
@@ -82,7 +83,8 @@ def unpack(where: str, holder: Any) -> WeightSet:
         variables = holder.weights if getattr(holder, "built", True) else []
         trainable = set(map(id, holder.trainable_weights)) if variables else set()
         flags = [id(variable) in trainable for variable in variables]
-        return _weight_set(where, _flatten(where, variables), "layers", flags)
+        weights = _weight_set(where, _flatten(where, variables), "layers", flags)
+        return replace(weights, branches=keras_model_branches(holder))
     for suffix in ("", "_variables"):  # TFF's ModelWeights, and its models
         if hasattr(holder, f"non_trainable{suffix}"):
             first = _flatten(where, getattr(holder, f"trainable{suffix}"))
@@ -155,6 +157,13 @@ def framework_of(holder: Any) -> str | None:
 
 def has_pytorch_names(names: Iterable[Any]) -> bool:
     return any(re.search(r"(^|[./])weight$", str(name)) for name in names)
+
+
+def keras_model_branches(model: Any) -> bool:
+    """Whether two calls in a live model, or in one inside it, are equally far from the output."""
+    layers = model._flatten_layers() if hasattr(model, "_flatten_layers") else []
+    levels = (getattr(layer, "_nodes_by_depth", None) or {} for layer in layers)
+    return any(len(nodes) > 1 for each in levels for nodes in each.values())
 
 
 def _is_keras_model(holder: Any) -> bool:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
 from refimpl.weight_reading.holders import WeightSet, has_pytorch_names
-from refimpl.weight_reading.names import Words, layer_key, natural_key, parse, series
+from refimpl.weight_reading.names import Words, layer_key, natural_key, parse, plain_name, series
 from refimpl.weights import Array
 
 _NAMES_SHOWN = 12
 _KERAS_WEIGHTS = {"kernel", "embeddings", "gamma"}  # PyTorch calls all three "weight"
+_RECURRENT_ARRAY = re.compile(r"(forward_|backward_)?(kernel|recurrent_kernel|bias)")
 _Signature = frozenset[tuple[str | None, Shape]]  # the roles and shapes of a layer's arrays
 
 
@@ -34,14 +35,15 @@ def match_arrays(where: str, given: WeightSet, wanted: Sequence[Wanted]) -> list
         found = f"{len(given.arrays)}" + (f" ({_some(given.arrays)})" if given.named else "")
         hint = "They are from another model; refimpl.diff shows what is missing or extra."
         raise InputError(where, expected, found, hint)
-    if by_name:
+    if given.order == "trainable first":
+        labels = _from_two_lists(where, given, wanted)
+    elif by_name or (given.branches and given.named):
         labels = (
             _by_own_names(given, wanted)
+            or _by_innermost_names(given, wanted)
             or _by_layers(where, given, wanted)
-            or _by_position(where, given, wanted)
+            or (_by_position(where, given, wanted) if by_name else list(given.arrays))
         )
-    elif given.order == "trainable first":
-        labels = _from_two_lists(where, given, wanted)
     else:
         labels = list(given.arrays)
     names_tell_roles = _tells_roles(labels) and not _are_numbered(labels)
@@ -78,6 +80,19 @@ def _by_own_names(given: WeightSet, wanted: Sequence[Wanted]) -> list[str] | Non
     return None
 
 
+def _by_innermost_names(given: WeightSet, wanted: Sequence[Wanted]) -> list[str] | None:
+    """Keras 3 puts the names of some of the models around a layer before its own."""
+
+    def innermost(name: str) -> tuple[str, ...]:
+        return tuple(plain_name(name).replace("/depthwise_kernel", "/kernel").split("/")[-2:])
+
+    labels = {innermost(label): label for label in given.arrays}
+    keys = [innermost(each.name) for each in wanted]
+    if given.branches and len(labels) == len(keys) and set(labels) == set(keys):
+        return [labels[key] for key in keys]
+    return None
+
+
 def _by_layers(where: str, given: WeightSet, wanted: Sequence[Wanted]) -> list[str] | None:
     """Each of the model's layers takes the given layer whose arrays have the same shapes."""
     names = [each.name for each in wanted]
@@ -89,9 +104,24 @@ def _by_layers(where: str, given: WeightSet, wanted: Sequence[Wanted]) -> list[s
         return None
     partner: dict[Words, Words] = {}
     for signature, layers in ours.items():
-        partner.update(zip(layers, _in_order(where, theirs[signature], given), strict=True))
+        alike = theirs[signature]
+        if given.branches and len(alike) > 1:
+            # An order of branches is no evidence, unless the layers' numbers bear it out.
+            if _numbering(alike) != _numbering(layers):
+                raise _cannot_tell_apart(where, alike, given)
+        else:
+            alike = _in_order(where, alike, given)
+        partner.update(zip(layers, alike, strict=True))
     labels = {(parse(label).layer, parse(label).role): label for label in given.arrays}
     return [labels[partner[parse(name).layer], parse(name).role] for name in names]
+
+
+def _numbering(layers: list[Words]) -> list[tuple[Words, int]]:
+    """Each layer's series and its rank there, which are the same each time a model is built."""
+    ranked = collections.defaultdict(list)
+    for layer in sorted(layers, key=lambda layer: [int(it) for it in layer if it.isdecimal()]):
+        ranked[series(layer)].append(layer)
+    return [(series(layer), ranked[series(layer)].index(layer)) for layer in layers]
 
 
 def _tells_roles(names: Iterable[str]) -> bool:
@@ -123,10 +153,14 @@ def _in_order(where: str, layers: list[Words], given: WeightSet) -> list[Words]:
         return layers if order_is_kept and not is_sorted_as_text else sorted(layers, key=layer_key)
     if order_is_kept or len(layers) == 1:
         return layers
+    raise _cannot_tell_apart(where, layers, given)
+
+
+def _cannot_tell_apart(where: str, layers: list[Words], given: WeightSet) -> InputError:
     alike = {parse(label).layer: label for label in reversed(given.arrays)}
     found = " and ".join(alike[layer] for layer in layers) + ", alike"
     hint = "Give the model's layers those names, or pass the arrays as a list in the model's order."
-    raise InputError(where, "names or shapes that tell layers apart", found, hint)
+    return InputError(where, "names or shapes that tell layers apart", found, hint)
 
 
 def _by_position(where: str, given: WeightSet, wanted: Sequence[Wanted]) -> list[str]:
@@ -192,6 +226,9 @@ def _roles_conflict(first: str, second: str) -> bool:
     """A bias is no kernel, and in Keras's own terms neither are embeddings."""
     a, b = parse(first), parse(second)
     if a.role and b.role and a.role != b.role:
+        return True
+    arrays = {plain_name(name).rpartition("/")[2] for name in (first, second)}
+    if len(arrays) == 2 and all(map(_RECURRENT_ARRAY.fullmatch, arrays)):
         return True
     return a.term != b.term and {a.term, b.term} <= _KERAS_WEIGHTS
 

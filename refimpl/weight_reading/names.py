@@ -1,6 +1,7 @@
 """What an array's name says, in any convention: `conv2d/kernel:0`, `conv2d_w`, `fc1.weight`."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from refimpl.descriptions.layer_names import DEFAULT_NAMES
 
 Words = tuple[str, ...]
 
-ROLES = ("weight", "bias", "mean", "variance")  # in the order in which a layer lists its arrays
+ROLES = ("weight", "bias", "mean", "variance", "count")  # in the order of a layer's arrays
 _ROLE_OF_TERM = {
     **dict.fromkeys(["kernel", "weight", "weights", "w", "gamma", "scale"], "weight"),
     **dict.fromkeys(["embeddings", "embedding"], "weight"),
@@ -19,8 +20,13 @@ _ROLE_OF_TERM = {
     **dict.fromkeys(["variance", "var"], "variance"),
     "mean": "mean",
 }
-_ROLE_OF_NUMBER = dict(zip("0123", ROLES, strict=True))  # Keras 3 stores "dense/vars/0"
+_ROLE_OF_NUMBER = dict(zip("0123", ROLES, strict=False))  # Keras 3 stores "dense/vars/0"
 _OPTIMIZERS = {"optimizer", "adam", "adamw", "sgd", "rmsprop", "adagrad", "yogi", "momentum"}
+_CELL = r"(?:lstm|gru|simple_rnn)_cell(?:_\d+)?/"
+_ARRAY = r"(kernel|recurrent_kernel|bias)$"
+# How Keras names the parts of a recurrent layer. Before TensorFlow 2.2, a cell had no name.
+_DIRECTION = re.compile(rf"/(forward|backward)_(?:[^/]+/{_CELL}|(?:lstm|gru)(?:_\d+)?/){_ARRAY}")
+_IN_CELL = re.compile(rf"/{_CELL}{_ARRAY}")
 
 natural_key = natsort_keygen()  # sorts dense_2 before dense_10
 
@@ -32,7 +38,16 @@ class ArrayName(NamedTuple):
 
     @property
     def is_statistic(self) -> bool:
-        return self.role in ("mean", "variance")
+        return self.role in ("mean", "variance", "count")
+
+
+def plain_name(name: str) -> str:
+    """One of Keras's variables as "layer/array", without the parts of a recurrent layer.
+
+    >>> plain_name("lstm/lstm_cell/kernel:0"), plain_name("both/forward_gru/gru_cell/bias")
+    ('lstm/kernel', 'both/forward_bias')
+    """
+    return _IN_CELL.sub(r"/\1", _DIRECTION.sub(r"/\1_\2", name.removesuffix(":0")))
 
 
 def words_of(name: str) -> Words:
@@ -49,11 +64,14 @@ def parse(name: str) -> ArrayName:
     >>> parse("bn1.running_var")
     ArrayName(layer=('bn', '1'), role='variance', term='var')
     """
+    name = plain_name(name).replace("/depthwise_kernel", "/kernel")  # as Keras 3 calls it
     words = words_of(name)
     if _OPTIMIZERS.intersection(words):
         return ArrayName(words)
     if words[-2:-1] == ("vars",):
         return ArrayName(words[:-2], _ROLE_OF_NUMBER.get(words[-1]))
+    if name.endswith("/count"):  # a Normalization's
+        return ArrayName(words[:-1], "count", "count")
     for place in reversed(range(len(words))):
         if role := _ROLE_OF_TERM.get(words[place]):
             others = words[:place] + words[place + 1 :]
@@ -72,6 +90,7 @@ def names_a_statistic(name: str) -> bool:
     return parse(name).is_statistic and not markers.isdisjoint(words_of(name))
 
 
+_PARTS = ("forward", "backward", "recurrent")  # of a recurrent layer, each named after it
 _KERAS_LAYERS = [words_of(name) for name in DEFAULT_NAMES.values()]
 
 
@@ -84,9 +103,11 @@ def series(layer: Words) -> Words:
     >>> series(("dense",)) == series(("dense", "1")), series(("fc",)) == series(("fc", "1"))
     (True, False)
     """
+    parts = tuple(itertools.takewhile(_PARTS.__contains__, reversed(layer)))[::-1]
+    layer = layer[: len(layer) - len(parts)]
     if any(layer[-len(default) :] == default for default in _KERAS_LAYERS):
         layer = (*layer, "0")
-    return tuple("#" if word.isdecimal() else word for word in layer)
+    return tuple("#" if word.isdecimal() else word for word in layer + parts)
 
 
 def layer_key(layer: Words) -> Any:
