@@ -201,9 +201,10 @@ def check_batches(
             yield x, y
             continue
         place = f"{where}, batch {index}"
-        inputs = check_inputs(f"{place}, x", x, model)
+        inputs = _check_each_input(f"{place}, x", x, model)
+        outputs = _output_shape(f"{place}, x", inputs, model)
         rows = len(next(iter(fields_of(inputs).values())))
-        labels = _check_labels(f"{place}, y", y, rows, model, loss)
+        labels = _check_labels(f"{place}, y", y, (rows, *outputs), model, loss)
         if isinstance(x, Mapping) and SAMPLE_WEIGHT in x:
             shape = labels.shape[: len(model.output_shape)]
             weights = _check_weights(f"{place}, {SAMPLE_WEIGHT}", x[SAMPLE_WEIGHT], shape)
@@ -213,6 +214,23 @@ def check_batches(
 
 def check_inputs(where: str, value: Any, model: Model) -> Any:
     """One array or, for a model with several inputs, a mapping by their names."""
+    x = _check_each_input(where, value, model)
+    _output_shape(where, x, model)
+    return x
+
+
+def _output_shape(where: str, x: Any, model: Model) -> Shape:
+    """Open lengths are known only now, and may be too short for a window or unequal at a merge."""
+    pairs = zip(model.inputs, fields_of(x).values(), strict=True)
+    shapes = {each.name: array.shape[1:] for each, array in pairs}
+    try:
+        return model.output_shape_for(shapes)
+    except InputError as error:
+        hint = "Pad the sequences, or give the model's inputs a length."
+        raise InputError(f"{where}, at {error.where}", error.expected, error.found, hint) from None
+
+
+def _check_each_input(where: str, value: Any, model: Model) -> Any:
     given = {name: part for name, part in fields_of(value).items() if name != SAMPLE_WEIGHT}
     if len(model.inputs) == len(given) == 1:
         return _check_input(where, next(iter(given.values())), model.inputs[0])
@@ -244,15 +262,15 @@ def _fits(shape: Shape, wanted: Shape) -> bool:
     return len(shape) == len(wanted) and all(size and it in (size, None) for size, it in pairs)
 
 
-def _check_labels(where: str, value: Array, rows: int, model: Model, loss: Loss) -> Array:
+def _check_labels(where: str, value: Array, output: Shape, model: Model, loss: Loss) -> Array:
     y = as_numbers(where, value)
-    *steps, outputs = model.output_shape
+    rows, *steps, outputs = output
     sparse = isinstance(loss, SparseCategoricalCrossentropy)
     width = 1 if sparse else outputs
     found = y.shape
     if width == 1 and y.ndim == len(steps) + 1:
         y = y[..., None]
-    if y.shape[:1] != (rows,) or not _fits(y.shape[1:], (*steps, width)):
+    if y.shape != (rows, *steps, width):
         wanted = (rows, *steps) if width == 1 else (rows, *steps, width)
         hint = (
             f"Give one label a {'step' if steps else 'row'}: class numbers for "

@@ -67,7 +67,8 @@ def _with_weights_apart(model: Model, x: Any, y: Array) -> tuple[Any, Array, Arr
     fields = dict(fields_of(x))
     ones = np.broadcast_to(np.ones((), model.dtype), y.shape[: len(model.output_shape)])
     weights = fields.pop(SAMPLE_WEIGHT, ones)
-    return fields if len(fields) > 1 else next(iter(fields.values())), y, weights
+    inputs = tuple(fields.values())
+    return inputs if len(inputs) > 1 else inputs[0], y, weights
 
 
 def in_groups(clients: Iterable[Feed]) -> Iterator[list[Feed]]:

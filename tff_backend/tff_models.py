@@ -10,7 +10,7 @@ from refimpl.descriptions import layers, losses, sequence_layers
 from refimpl.descriptions.layers import BatchNormalization, Dropout, Layer, Normalization
 from refimpl.descriptions.recipes import Recipe, own_layers
 from tff_backend.tff_losses import keras_loss, keras_metrics
-from tff_backend.to_keras import KerasGraph
+from tff_backend.to_keras import KerasGraph, keras_layer
 
 _MAX_POOLS = layers.MaxPooling2D, sequence_layers.MaxPooling1D
 _CONVOLUTIONS = layers.Conv2D, layers.DepthwiseConv2D, sequence_layers.Conv1D
@@ -42,6 +42,9 @@ def tff_model(recipe: Recipe, *, guarded: bool = False, weighted: bool = False) 
     def call(position: int, layer: Layer, twin: Any, x: Any) -> Any:
         if isinstance(layer, Dropout) and takes_seed(layer):
             return _StatelessDropout(layer.rate, position, model.dtype)(x, seed)
+        if isinstance(layer, Dropout) and layer.shares:
+            # Keras's seed grows with each call, so a twin that is used twice would draw others.
+            twin = keras_layer(model, layer, recipe.seed)
         if isinstance(layer, BatchNormalization) and not layer.tracks_statistics:
             return twin(x, training=False)
         if isinstance(layer, Normalization):
@@ -49,7 +52,8 @@ def tff_model(recipe: Recipe, *, guarded: bool = False, weighted: bool = False) 
         return _guarded(twin, x) if guarded and needs_guard(layer) else twin(x)
 
     graph = KerasGraph(model, recipe.seed, call)
-    inputs: Any = graph.inputs
+    # By position, because TFF takes a plain dict only if its keys are sorted.
+    inputs: Any = tuple(graph.inputs.values()) if len(model.inputs) > 1 else graph.inputs
     x_spec = tf.nest.map_structure(lambda it: tf.TensorSpec(it.shape, it.dtype), inputs)
     if any(map(takes_seed, model.layers)):
         inputs = (inputs, seed)

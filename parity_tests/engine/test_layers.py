@@ -1,6 +1,7 @@
 """Layers and losses against plain loops, finite differences and TensorFlow's rules for ties."""
 
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -38,6 +39,32 @@ EACH_LAYER = [
     ri.LayerNormalization(center=False),
     ri.GroupNormalization(2, scale=False),
     ri.GroupNormalization(-1),
+    *(ri.Activation(name) for name in ("gelu", "elu", "swish")),
+    ri.DepthwiseConv2D((3, 2), 2, "same", 2),
+    ri.DepthwiseConv2D(2, dilation_rate=(2, 3), use_bias=False),
+    ri.ZeroPadding2D(((0, 2), (1, 0))),
+    ri.GlobalMaxPooling2D(keepdims=True),
+    ri.BatchNormalization(training=False),
+    ri.Normalization(),
+    ri.Normalization(mean=0.3, variance=(1, 2, 3, 4)),
+]
+_CELLS = ri.LSTM, ri.GRU, functools.partial(ri.GRU, reset_after=False)
+EACH_SEQUENCE_LAYER = [
+    ri.Conv1D(2, 3, padding="causal", dilation_rate=2),
+    ri.Conv1D(2, 3, 2, "causal"),
+    ri.Conv1D(2, 2, 3, "same"),
+    ri.MaxPooling1D(3, 2, "same"),
+    ri.AveragePooling1D(3, 2, "same"),
+    ri.GlobalAveragePooling1D(),
+    ri.GlobalMaxPooling1D(keepdims=True),
+    *(
+        cell(3, return_sequences=each_step, go_backwards=backwards)
+        for cell, each_step, backwards in itertools.product(_CELLS, (False, True), (False, True))
+    ),
+    *(
+        ri.Bidirectional(ri.GRU(2, return_sequences=each_step, go_backwards=mode == "sum"), mode)
+        for mode, each_step in itertools.product(("concat", "sum", "mul", "ave"), (False, True))
+    ),
 ]
 EACH_LOSS = [
     MSE,
@@ -51,6 +78,13 @@ EACH_LOSS = [
         for logits in (False, True)
     ),
 ]
+EACH_LOSS_OPTION = [
+    ri.MeanAbsoluteError(reduction="sum"),
+    ri.SparseCategoricalCrossentropy(True, -1, class_weight={1: 3}),
+    ri.SparseCategoricalCrossentropy(False, 0, masked_tokens=[1], reduction="sum"),
+    ri.CategoricalCrossentropy(True, 0.2, class_weight=[0.5, 2]),
+    ri.BinaryCrossentropy(False, 0.2),
+]
 
 
 @st.composite
@@ -58,70 +92,81 @@ def problems(draw, dtype="float64"):
     loss, rng = draw(strategies.losses), np.random.default_rng(draw(strategies.seeds))
     recipe = ri.FedSGD(draw(strategies.models(loss, dtype)), loss=loss)
     batch = strategies.random_batch(recipe, draw(st.sampled_from([4, 3, 5, 1])), rng)
-    return recipe, strategies.random_weights(recipe.model, rng), *batch
+    if draw(strategies.rarely):
+        batch = strategies.with_sample_weights(batch, recipe.model, rng)
+    return recipe, strategies.random_weights(recipe.model, rng), batch
 
 
 def for_each_layer(dtype="float64"):
     """Adds a fixed example for every kind of layer, between two that learn, to the drawn ones."""
+    on_images = [([ri.Dense(4), layer, ri.Flatten()], (5, 6, 2)) for layer in EACH_LAYER]
+    on_tokens = [([ri.Embedding(3, 4, mask_zero=True), it], (None,)) for it in EACH_SEQUENCE_LAYER]
 
     def add_examples(test):
-        rng = np.random.default_rng(0)
-        for layer, loss in zip(EACH_LAYER, itertools.cycle(EACH_LOSS)):
-            squash = None if getattr(loss, "from_logits", True) else "sigmoid"
-            layers = [ri.Dense(4), layer, ri.Flatten(), ri.Dense(3, squash)]
-            recipe = ri.FedSGD(ri.Model(layers, (5, 6, 2), dtype), loss=loss)
-            batch = strategies.random_batch(recipe, 3, rng)
-            test = example((recipe, strategies.random_weights(recipe.model, rng), *batch))(test)
+        rng, losses = np.random.default_rng(0), itertools.cycle(EACH_LOSS + EACH_LOSS_OPTION)
+        for (layers, shape), loss in zip(on_images + on_tokens, losses, strict=False):
+            squash = None if loss.from_logits or not loss.has_accuracy else "sigmoid"
+            recipe = ri.FedSGD(ri.Model([*layers, ri.Dense(3, squash)], shape, dtype), loss=loss)
+            closed = dataclasses.replace(recipe, model=recipe.model.with_length(6))
+            batch = strategies.random_batch(closed, 3, rng)
+            test = example((recipe, strategies.random_weights(recipe.model, rng), batch))(test)
         return test
 
     return add_examples
+
+
+def update_from(recipe, weights, batch):
+    backend = ri.NumpyBackend(recipe)
+    return next(backend.client_updates(backend.initialize(weights), [[batch]]))
+
+
+def expected_metrics(recipe, outputs, batch):
+    scores = oracles.batch_scores(recipe.loss, outputs, *batch[1:])
+    return pytest.approx({name: scores[name] for name in recipe.metric_names}, 1e-9)
 
 
 @many
 @for_each_layer()
 @given(problems())
 def test_predictions_and_scores_equal_plain_loops(problem):
-    recipe, weights, x, y = problem
-    expected = oracles.forward(recipe.model, weights, x)
-    assert_allclose(ri.predict(recipe.model, weights, x), expected, rtol=0, atol=1e-12)
-
-    losses, right = zip(*map(oracles.row_scores, [recipe.loss] * len(x), expected, y), strict=True)
-    scores = {"loss": np.mean(losses), "num_examples": len(x), "num_batches": 1}
-    scores |= {} if recipe.loss == MSE else {"accuracy": np.mean(right)}
-    assert ri.NumpyBackend(recipe).evaluate(weights, [[(x, y)]]).pooled == pytest.approx(
-        scores, 1e-9
-    )
+    recipe, weights, batch = problem
+    expected = oracles.forward(recipe.model, weights, batch[0])
+    assert_allclose(ri.predict(recipe.model, weights, batch[0]), expected, rtol=0, atol=1e-12)
+    scores = ri.NumpyBackend(recipe).evaluate(weights, [[batch]]).pooled
+    assert scores == expected_metrics(recipe, expected, batch)
 
 
 @many
 @for_each_layer()
 @given(problems())
-def test_the_training_loss_equals_plain_loops(problem):
-    recipe, weights, x, y = problem
-    layers = [layer for layer in recipe.model.layers if not isinstance(layer, ri.Dropout)]
+def test_training_scores_and_statistics_equal_plain_loops(problem):
+    recipe, weights, batch = problem
+    layers = [
+        dataclasses.replace(layer, rate=0) if isinstance(layer, ri.Dropout) else layer
+        for layer in recipe.model.layers
+    ]
     model = dataclasses.replace(recipe.model, layers=layers)
-    outputs = oracles.forward(model, weights, x, training=True)
-    expected = np.mean(
-        [oracles.row_scores(recipe.loss, *row)[0] for row in zip(outputs, y, strict=True)]
-    )
-    assert gradient(model, weights, x, y, recipe.loss).metrics["loss"] == pytest.approx(
-        expected, 1e-9
-    )
+    update = update_from(dataclasses.replace(recipe, model=model), weights, batch)
+    outputs = oracles.forward(model, weights, batch[0], training=True)
+    assert update.metrics == expected_metrics(recipe, outputs, batch)
+    moved = oracles.moved_statistics(model, weights, batch[0])
+    for parameter, before in zip(model.parameters, weights, strict=True):
+        if parameter.role == "statistic":
+            after = before - update.delta[parameter.name]
+            assert_allclose(after, moved[parameter.name], rtol=0, atol=1e-12)
 
 
 @many
 @for_each_layer()
 @given(problems())
 def test_gradients_equal_finite_differences(problem):
-    recipe, weights, x, y = problem
+    recipe, weights, batch = problem
     model, rng = recipe.model, np.random.default_rng(0)
-    found = gradient(model, weights, x, y, recipe.loss).delta
+    found = update_from(recipe, weights, batch).delta
 
     def objective(index, move):
         moved = [w + move if i == index else w for i, w in enumerate(weights)]
-        return gradient(model, moved, x, y, recipe.loss).metrics["loss"] + oracles.penalty(
-            model, moved
-        )
+        return update_from(recipe, moved, batch).metrics["loss"] + oracles.penalty(model, moved)
 
     for index, parameter in enumerate(model.parameters):
         if parameter.role == "trainable":
@@ -136,21 +181,26 @@ def test_gradients_equal_finite_differences(problem):
 @for_each_layer("float32")
 @given(problems("float32"))
 def test_float32_stays_float32(problem):
-    recipe, weights, x, y = problem
+    recipe, weights, batch = problem
     backend, seen = ri.NumpyBackend(recipe), set()
+
+    def note(value):
+        """Tokens are whole numbers, a merge reads a list, and a branch's end gets no gradient."""
+        arrays = [] if value is None else value if isinstance(value, list) else [value]
+        seen.update(array.dtype.name for array in arrays if array.dtype.kind == "f")
 
     def watch(step):
         def function(*arguments, **options):
             y, backward, learn = step.function(*arguments, **options)
-            seen.add(y.dtype.name)
-            return y, lambda dy: seen.add(dy.dtype.name) or backward(dy), learn
+            note(y)
+            return y, lambda dy: note(dy) or backward(dy), learn
 
         return dataclasses.replace(step, function=function)
 
     steps = [watch(step) for step in backend.objective.steps]
     backend.objective = dataclasses.replace(backend.objective, steps=steps)
-    state = backend.next(backend.initialize(weights), [[(x, y)]]).state
-    arrays = [*state.weights, ri.predict(recipe.model, weights, x)]
+    state = backend.next(backend.initialize(weights), [[batch]]).state
+    arrays = [*state.weights, ri.predict(recipe.model, weights, batch[0])]
     assert seen | {array.dtype.name for array in arrays} == {"float32"}
 
 
@@ -174,6 +224,8 @@ def slopes(layer, x):
         (ri.MaxPooling2D(2), [[[1], [2]], [[2], [2]]], [0, 1, 0, 0]),
         (ri.MaxPooling2D((1, 2), 1, "same"), [[[-3], [-3], [-4]]], [1, 1, 1]),
         (ri.AveragePooling2D((1, 2), 1, "same"), [[[1], [2]]], [0.5, 1.5]),
+        (ri.MaxPooling1D(3), [[1], [2], [2]], [0, 1, 0]),
+        (ri.GlobalMaxPooling1D(), [[1], [2], [2]], [0, 0.5, 0.5]),
     ],
 )
 def test_kinks_ties_and_padding_follow_tensorflow(layer, x, expected):

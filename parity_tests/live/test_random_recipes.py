@@ -8,17 +8,20 @@ import collections
 import dataclasses
 import os
 import traceback
+import typing
 
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings, strategies as st
 
-import refimpl as ri
 from parity_tests import strategies
 from parity_tests.live import agreement
+from parity_tests.live.features import features
+from refimpl.batch_checks import map_inputs
 from refimpl.checking.judge.allowances import partly_float32
-from refimpl.descriptions.aggregators import built_in_parts, innermost, is_noisy, users_rule
+from refimpl.descriptions.aggregators import is_noisy
 from refimpl.descriptions.layer_names import DEFAULT_NAMES
+from refimpl.descriptions.losses import Loss
 
 pytestmark = pytest.mark.tff
 
@@ -31,34 +34,11 @@ MOST_DISCARDED = 0.25
 IN_FLOAT32 = ("Clipping", "adaptive clipping", "SecureMean", "GaussianDP without noise")
 
 
-def features(recipe):
-    """What a recipe exercises, under the names of the coverage table."""
-    guards = [part for part in built_in_parts(recipe.aggregator) if hasattr(part, "norm")]
-    optimizers = {"client": recipe.client_optimizer, "server": recipe.server_optimizer}
-    found = {
-        type(part).__name__
-        for part in (recipe, *recipe.model.layers, *built_in_parts(recipe.aggregator))
-    }
-    found |= {f"{type(recipe).__name__} {recipe.weighting}", repr(recipe.loss)}
-    for side, optimizer in optimizers.items():
-        if optimizer:
-            momentum = " with momentum" * bool(getattr(optimizer, "momentum", None))
-            found.add(f"{side} {type(optimizer).__name__}{momentum}")
-            if isinstance(optimizer, ri.SGD):
-                found |= {f"SGD {n}" for n in ("nesterov", "weight_decay") if getattr(optimizer, n)}
-            found |= {"PerBatch"} if isinstance(optimizer.learning_rate, ri.PerBatch) else set()
-    found |= {f"adaptive {g.name}" for g in guards if isinstance(g.norm, ri.AdaptiveNorm)}
-    if isinstance(last := innermost(recipe.aggregator), ri.GaussianDP | ri.Quantized):
-        found.add(f"{type(last).__name__} {'with' if is_noisy(last) else 'without'} noise")
-    found |= {"own rule"} if users_rule(recipe.aggregator) else set()
-    return found | ({"gradient clipping"} if getattr(recipe, "gradient_clip_norm", None) else set())
-
-
 def draw_recipes(dtype, count):
     """`count` recipes of distinct architectures, taking first those that add the most features."""
     drawn = {}
 
-    @settings(max_examples=12 * count, phases=[Phase.generate])
+    @settings(max_examples=30 * count, phases=[Phase.generate])
     @given(strategies.recipes(dtype))
     def collect(recipe):
         drawn.setdefault(recipe.model, recipe)
@@ -70,28 +50,44 @@ def draw_recipes(dtype, count):
         collections.Counter(),
     )
     while len(chosen) < count:
-        best = max(range(len(pool)), key=lambda i: sum(4.0 ** -seen[f] for f in pool[i][1]))
+        best = max(range(len(pool)), key=lambda i: sum(16.0 ** -seen[f] for f in pool[i][1]))
         recipe, its_features = pool.pop(best)
         chosen.append(recipe)
         seen.update(its_features)
     return chosen
 
 
+def spoiled(x):
+    """Numbers become NaN, and tokens all padding."""
+    return x * np.nan if x.dtype.kind == "f" else x * 0
+
+
 @st.composite
-def examples(draw, recipe, hostile, evaluates):
-    """`hostile` adds a batch of no rows to every cohort, and sometimes NaN or no clients."""
+def examples(draw, recipe, hostile, evaluates, weighted):
+    """`hostile` adds a batch of no rows to every cohort, and sometimes a spoiled one or no clients.
+
+    `weighted` gives sample weights to some batches of every cohort.
+    """
     recipe, rng = draw(strategies.with_rates(recipe)), np.random.default_rng(draw(strategies.seeds))
+
+    def with_weights(batch):
+        return strategies.with_sample_weights(batch, recipe.model, rng)
+
     cohorts = []
     for sizes in draw(st.lists(strategies.cohort_sizes, min_size=2, max_size=3)):
         cohort = strategies.random_cohort(recipe, sizes, rng)
+        if getattr(recipe.loss, "ignore_class", None) is not None and draw(st.booleans()):
+            x, y = strategies.random_batch(recipe, 2, rng)
+            cohort[0].insert(0, (x, np.full_like(y, recipe.loss.ignore_class)))
         if hostile:
             cohort[0].insert(draw(st.integers(0, 1)), strategies.random_batch(recipe, 0, rng))
-            if recipe.model.input_dtype.kind == "f" and draw(strategies.rarely):
+            if draw(strategies.rarely):
                 x, y = strategies.random_batch(recipe, 2, rng)
-                cohort[-1].append((x * np.nan, y))
-            if draw(st.integers(0, 9)) == 9:
-                cohort = []
-        cohorts.append(cohort)
+                cohort[-1].append((map_inputs(spoiled, x), y))
+        if weighted:
+            cohort = [[with_weights(b) if rng.random() < 0.4 else b for b in it] for it in cohort]
+            cohort[-1].append(with_weights(strategies.random_batch(recipe, 3, rng)))
+        cohorts.append([] if hostile and draw(st.integers(0, 9)) == 9 else cohort)
     return agreement.Example(
         recipe, strategies.random_weights(recipe.model, rng), cohorts, evaluates
     )
@@ -110,7 +106,9 @@ def try_recipe(recipe, index, score):
     outcomes = collections.Counter()
 
     @settings(max_examples=EXAMPLES, print_blob=True)
-    @given(examples(recipe, hostile=index % 3 == 0, evaluates=index % 3 == 1))
+    @given(
+        examples(recipe, hostile=index % 3 == 0, evaluates=index % 3 == 1, weighted=index % 4 == 0)
+    )
     def both_agree(example):
         found = agreement.compare(example, tb.TffBackend(example.recipe))
         assert found.verdict != "mismatch", found.remarks
@@ -184,5 +182,15 @@ def test_the_drawn_recipes_cover_everything():
             for name in ("GaussianDP", "Quantized")
             for has in ("with", "without")
         ),
+        *("chain", "several inputs", "nested model", "shared weights", "shared BatchNormalization"),
+        *("stretching", "Concatenate on an inner axis", "training=False", "keepdims"),
+        *("causal", "strided Conv1D", "dilated Conv1D", "gelu", "elu", "swish"),
+        *("Normalization by settings", "Normalization by weights"),
+        *("reset after", "reset before", "go_backwards"),
+        *(f"Bidirectional {mode}" for mode in ("concat", "sum", "mul", "ave")),
+        *(f"masked {name}" for name in ("LSTM", "GRU", "Bidirectional", "GlobalAveragePooling1D")),
+        *("masked merge", "open length", "a label at each step", "a mask at the output"),
+        *("reduction", "label_smoothing", "class_weight", "masked_tokens", "ignore_class -1"),
+        *(kind.__name__ for kind in typing.get_args(Loss)),
     }
     assert wanted - seen == set()

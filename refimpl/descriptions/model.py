@@ -1,7 +1,7 @@
 """The description of a model: its layers, and the inputs and weights that they need."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -168,6 +168,16 @@ class Model(Description, Displayed):
             for it in self.layers
         ]
         return replace(self, layers=layers, input_shape=closed(self.input_shape))
+
+    def output_shape_for(self, shapes: Mapping[str, Shape]) -> Shape:
+        """Given each input's shape in one batch. Open lengths that do not fit are refused here."""
+        if all(shapes[each.name] == each.shape for each in self.inputs):
+            return self.output_shape
+        layers = [
+            replace(it, shape=shapes[str(it.name)]) if isinstance(it, Input) else it
+            for it in self.layers
+        ]
+        return connect(layers, shapes[self.inputs[0].name])[-1].outputs
 
     def with_role(self, *roles: str) -> tuple[Parameter, ...]:
         return tuple(parameter for parameter in self.parameters if parameter.role in roles)

@@ -13,7 +13,6 @@ from refimpl.descriptions.losses import (
     SparseCategoricalCrossentropy,
     uncounted_labels,
 )
-from refimpl.errors import InputError
 from refimpl.weights import Array
 
 
@@ -28,7 +27,6 @@ class Labels(NamedTuple):
 def read_labels(loss: Loss, batch: Batch, output: Array) -> Labels:
     """As in Keras, weights leave the mean's divisor as it is, and ignored labels do not."""
     x, y = batch
-    _check_steps(y, output)
     given = targets = y.reshape(-1, *y.shape[output.ndim - 1 :])
     divisor = len(given)
     factors = []
@@ -60,10 +58,3 @@ def _classes(loss: Loss, labels: Array) -> Array:
     if isinstance(loss, SparseCategoricalCrossentropy):
         return labels
     return (labels[:, 0] > 0.5).astype(int) if labels.shape[1] == 1 else labels.argmax(axis=1)
-
-
-def _check_steps(y: Array, output: Array) -> None:
-    """An open length is known only now."""
-    if y.shape[: output.ndim - 1] != output.shape[:-1]:
-        expected = f"a label for each of the output's {output.shape[:-1]} steps"
-        raise InputError("y", expected, f"shape {y.shape}", "Pad x and y alike.")

@@ -52,9 +52,12 @@ def random_batch(recipe: Recipe, rows: int, rng: np.random.Generator) -> Batch:
         model = _with_some_length(model, rng)
     *steps, outputs = model.output_shape
     inputs = {each.name: _random_input(each, rows, rng) for each in model.inputs}
+    _keep_a_real_step(model, inputs, rng)
     x: Any = inputs if len(inputs) > 1 else inputs[model.inputs[0].name]
     labels = rng.integers(outputs, size=(rows, *steps))
     match recipe.loss:
+        case SparseCategoricalCrossentropy(ignore_class=int(ignored)):
+            return x, np.where(rng.random(labels.shape) < 0.3, ignored, labels)
         case SparseCategoricalCrossentropy():
             return x, labels
         case CategoricalCrossentropy():
@@ -69,9 +72,20 @@ def _random_input(wanted: ModelInput, rows: int, rng: np.random.Generator) -> Ar
     return rng.integers(wanted.vocabulary, size=x.shape) if wanted.vocabulary else x
 
 
+def _keep_a_real_step(model: Model, inputs: dict[str, Array], rng: np.random.Generator) -> None:
+    """Padding may fall anywhere, but the average of a sequence that is all padding is NaN."""
+    if not any(getattr(layer, "mask_zero", False) for layer in model.layers):
+        return
+    sequences = [inputs[each.name] for each in model.inputs if (each.vocabulary or 0) > 1]
+    places = rng.random(len(inputs[model.inputs[0].name]))  # alike in all inputs, as masks combine
+    for tokens in sequences:
+        real = np.arange(len(tokens)), (places * tokens.shape[1]).astype(int)
+        tokens[real] = np.maximum(tokens[real], 1)
+
+
 def _with_some_length(model: Model, rng: np.random.Generator) -> Model:
     """A short one, unless the model's windows need more."""
-    steps = int(rng.integers(2, 7))
+    steps = int(rng.integers(1, 7))
     while steps < _MOST_STEPS:
         with contextlib.suppress(InputError):
             return model.with_length(steps)
