@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from refimpl.backend import Batch
-from refimpl.batch_checks import find_x_and_y, split_batch
+from refimpl.batch_checks import SAMPLE_WEIGHT, fields_of, find_x_and_y, split_batch
 from refimpl.errors import InputError, brief
 from refimpl.weight_reading.holders import from_tensor
 from refimpl.weights import Array
@@ -76,11 +76,12 @@ class BatchForm:
 
 
 def is_plain_with_extras(spec: Any) -> bool:
-    """Whether a batch has an x, a y, and other fields that no loss would read, such as an id."""
+    """Whether a batch has an x, a y, and sample weights or fields that no loss would read."""
     try:
-        parts = split_batch("", spec)
+        x, y = split_batch("", spec)
     except InputError:
         return False
+    parts = [*fields_of(x).values(), y] if SAMPLE_WEIGHT in fields_of(x) else [x, y]
     return len(spec) > 2 and all(isinstance(part, tf.TensorSpec) for part in parts)
 
 

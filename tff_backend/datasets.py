@@ -23,6 +23,9 @@ def to_batches(dataset: tf.data.Dataset | Iterable[Batch]) -> list[Batch]:
 def to_examples(dataset: tf.data.Dataset, *, batched: bool | None = None) -> Examples:
     """All of a dataset's examples as two arrays. Its shapes usually tell if it is `batched`."""
     specs = split_batch("dataset", dataset.element_spec)
+    if isinstance(specs[0], Mapping):
+        hint = "For several inputs or sample weights, batch the dataset and use to_batches."
+        raise InputError("dataset", "one array as x", f"the fields {brief(list(specs[0]))}", hint)
     if batched is None:
         x_rows, y_rows = (spec.shape.as_list()[:1] for spec in specs)
         batched = x_rows == y_rows == [None]

@@ -268,10 +268,28 @@ def test_a_weight_may_be_a_single_number(parts, cohorts):
 def test_a_loss_that_only_looks_like_ours_stays_off_the_engine(parts):
     examples = parts.flat_digits()
     cohorts = parts.cohorts_of((examples["x"], np.eye(10, dtype="f4")[examples["y"][:, 0]]))
-    loss = parts.losses.CategoricalCrossentropy(label_smoothing=0.001)
+    loss = parts.losses.CategoricalCrossentropy(axis=0)
     report = parts.fed_avg(sequential(parts, loss=loss, cohorts=cohorts), cohorts, 0.1).check()
     assert report.verdict == "match"
-    assert "label_smoothing=0.001" in report.notes[0]
+    assert "axis=0" in report.notes[0]
+
+
+def test_a_graph_with_named_inputs_and_open_lengths_runs_on_the_engine(parts):
+    keras, layers = parts.keras, parts.layers
+
+    def make():
+        inputs = {"words": keras.Input((None,), name="words"), "age": keras.Input(1, name="age")}
+        read = layers.LSTM(5)(layers.Embedding(12, 4, mask_zero=True)(inputs["words"]))
+        return keras.Model(inputs, layers.Dense(12)(layers.Concatenate()([read, inputs["age"]])))
+
+    words, following = parts.sentences(12, 6)
+    x = collections.OrderedDict(words=words, age=np.linspace(0, 1, 400, dtype="f4")[:, None])
+    cohorts = parts.cohorts_of((x, following[:, 0]))
+    loss = parts.losses.SparseCategoricalCrossentropy(from_logits=True)
+    job = parts.fed_avg(parts.from_keras(make, loss, cohorts), cohorts, 0.5)
+    report = job.check()
+    assert report.verdict == "match" and "reference's own layers" in report.notes[0]
+    assert job.check(1.0).kinds == ["update-scaled"]
 
 
 def test_sample_weights_also_decide_a_clients_count(parts, tutorials):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import refimpl
 from refimpl.backend import Batch
-from refimpl.batch_checks import check_batches
+from refimpl.batch_checks import check_batches, fields_of
 from refimpl.checking.check.trace import Trace
 from refimpl.descriptions.layers import Dropout
 from refimpl.descriptions.losses import Loss
@@ -33,17 +33,16 @@ class NotOnEngine(Exception):
 def describe(model_fn: Any, own: OwnModel, trace: Trace) -> tuple[Model, Loss]:
     if not _is_from_keras_model(own.model):
         raise NotOnEngine("it does not come from from_keras_model")
-    if not own.form.is_pair:
-        raise NotOnEngine("its batches hold more than one input and one label")
+    if any(path[:1] == (own.form.label or ())[:1] for path in own.form.inputs):
+        raise NotOnEngine("its batches hold more than one label")
     loss = _describe_loss(own.model._loss_fns)
     if not (first := next(filter(_is_usable, _batches(trace)), None)):
         raise NotOnEngine("no client has an example to try it on")
     try:
         keras_model = build_model(model_fn)._keras_model
-        declared = getattr(keras_model, "input_shape", (None, None))[1:]
-        model, _ = from_keras(
-            keras_model, input_shape=first[0].shape[1:] if None in declared else None
-        )
+        declared = getattr(keras_model, "input_shape", (None, None))
+        is_open = own.form.is_pair and None in tuple(declared)[1:]
+        model, _ = from_keras(keras_model, input_shape=_shape_in(trace) if is_open else None)
         recipe = FedSGD(model, loss=loss)
         for _ in check_batches(model, loss, "data", _batches(trace)):
             pass
@@ -92,7 +91,15 @@ def _batches(trace: Trace) -> Iterator[Batch]:
 
 
 def _is_usable(batch: Batch) -> bool:
-    return len(batch[1]) > 0 and all(it.dtype.kind != "f" or np.isfinite(it).all() for it in batch)
+    x, y = batch
+    parts = [*fields_of(x).values(), y]
+    return len(y) > 0 and all(it.dtype.kind != "f" or np.isfinite(it).all() for it in parts)
+
+
+def _shape_in(trace: Trace) -> tuple[Any, ...]:
+    """An example's, with None for a size that varies."""
+    shapes = {x.shape[1:] for x, _ in _batches(trace)}
+    return tuple(it[0] if len(set(it)) == 1 else None for it in zip(*shapes, strict=True))
 
 
 def _gradient_gap(recipe: FedSGD, own: OwnModel, trace: Trace, batch: Batch) -> float:
