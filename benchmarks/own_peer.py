@@ -37,7 +37,7 @@ def on_plain_tff(loop: str, workload: Workload) -> Round:
         return learning.models.from_keras_model(
             tb.to_keras(model),
             tf.keras.losses.SparseCategoricalCrossentropy(workload.logits),
-            (tf.TensorSpec([None, *model.input_shape]), tf.TensorSpec([None], tf.int32)),
+            tuple(tf.TensorSpec([None, *it.shape[2:]], it.dtype) for it in workload.data()),
             metrics=[tf.keras.metrics.SparseCategoricalAccuracy()],
         )
 

@@ -6,7 +6,6 @@ alike. uv makes the environments for FedJAX and for the newest NumPy.
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import statistics
 import subprocess
@@ -82,13 +81,19 @@ class Contestant:
 
 
 def write_job(folder: Path, name: str, workload: Workload) -> ri.Weights:
-    fields = ("strides", "padding", "pool_size", "activation")
+    fields = ("name", "strides", "padding", "pool_size", "activation", "groups", "epsilon")
+    parameters = workload.model.parameters
     layers = [
-        {"kind": type(layer).__name__}
-        | {k: v for k, v in dataclasses.asdict(layer).items() if k in fields}
-        for layer in workload.model.layers
+        {
+            "kind": type(node.layer).__name__,
+            "sources": node.sources,
+            "weights": [index for index, it in enumerate(parameters) if it.layer == node.name],
+            **{field: value for field, value in vars(node.layer).items() if field in fields},
+        }
+        for node in workload.model.nodes
     ]
     job = {"name": name, "layers": layers, "batch_size": workload.batch_size, "rate": RATE}
+    job["l2"] = [it.regularizer.l2 if it.regularizer else 0 for it in parameters]
     (folder / "job.json").write_text(json.dumps(job))
     (x, y), start = workload.data(), ri.initial_weights(workload.model)
     np.savez(folder / "data.npz", x=x, y=y)

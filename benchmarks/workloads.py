@@ -34,8 +34,9 @@ class Workload:
         shape = (self.clients, self.examples)
         x = rng.random((*shape, *self.model.input_shape), np.float32)
         if isinstance(first := self.model.layers[0], ri.Embedding):
-            x = x * (first.input_dim - 1)
-        labels = rng.integers(self.model.output_shape[0], size=shape, dtype=np.int32)
+            x = 1 + x * (first.input_dim - 2)  # 0 may be padding
+        *steps, classes = self.model.output_shape
+        labels = rng.integers(classes, size=(*shape, *steps), dtype=np.int32)
         return x.astype(self.model.input_dtype), labels
 
     def cohort(self) -> list[list[tuple[Array, Array]]]:
@@ -47,11 +48,9 @@ class Workload:
 
     def operations(self) -> int:
         """A round's multiplications and additions in matrix products, forward and backward."""
-        layers = zip(self.model.layers, self.model.shapes[1:], strict=True)
-        positions = {f"{layer.name}/kernel": int(np.prod(shape[:-1])) for layer, shape in layers}
-        forward = [
-            2 * p.size * positions[p.name] for p in self.model.parameters if p.name in positions
-        ]
+        positions = {node.name: int(np.prod(node.outputs[:-1])) for node in self.model.nodes}
+        kernels = [p for p in self.model.parameters if p.name.endswith("kernel")]
+        forward = [2 * p.size * positions[p.layer] for p in kernels]
         # The first layer needs no gradient for its input.
         return (3 * sum(forward) - forward[0]) * self.clients * self.examples
 
@@ -77,4 +76,6 @@ WORKLOADS = {
     "strided": Workload(classifier(conv(32, 2), conv(64, 2), _FLAT)),
     "deep": Workload(classifier(*_DEEP, _FLAT, ri.Dense(128, "relu"))),
     "tiny-clients": Workload(classifier(ri.Dense(32, "relu"), shape=(64,)), 300, 8, 4),
+    "resnet18": Workload(zoo.cifar_resnet18(), 4, 40),
+    "shakespeare": Workload(zoo.shakespeare_lstm(), 10, 16, 4),
 }

@@ -112,6 +112,27 @@ def test_constraints_are_ignored_and_activity_penalties_crash(stock):
         stock.fed_avg(stock.model_fn(activity_regularizer="l2"))
 
 
+def test_a_mask_never_reaches_the_loss(stock):
+    tf, tff = stock.tf, stock.tff
+    x, y = np.float32([[1, 0]]), np.float32([[[1], [-1]]])
+
+    def make():
+        embedding = stock.layers.Embedding(2, 1, "zeros", mask_zero=True, input_length=2)
+        return tf.keras.Sequential([embedding, stock.layers.Dense(1, kernel_initializer="zeros")])
+
+    def model_fn():
+        spec = tf.TensorSpec([None, 2]), tf.TensorSpec([None, 2, 1])
+        return tff.learning.models.from_keras_model(
+            make(), tf.keras.losses.MeanSquaredError(), spec
+        )
+
+    fitted = make()
+    fitted.compile(tf.keras.optimizers.SGD(0.25), "mse")
+    fitted.train_on_batch(x, y)
+    assert fitted.get_weights()[-1] == 0.5
+    assert stock.kernel(stock.run(stock.fed_avg(model_fn), [[(x, y)]])) == 0
+
+
 def test_seeded_dropout_repeats_its_masks(stock):
     model = stock.model_fn(lambda: [stock.layers.Dropout(0.5, seed=1)], (16,))
     client = [(np.ones((1, 16)), [[1]])]
