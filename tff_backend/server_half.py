@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from refimpl.backend import ClientUpdate, RoundResult, State
 from refimpl.descriptions.aggregators import Rule
 from refimpl.descriptions.recipes import MimeLite, Recipe
@@ -73,7 +75,8 @@ def _step(names: Translator, state: State, delta: Any, updates: list[ClientUpdat
         gradients = [names.to_delta(update.gradient) for update in updates if update.gradient]
         gradient = mean.next(mean.blank_state(), gradients, [u.weight for u in updates]).result
         start = write_optimizer(base.blank_state(), 0.0, state.base_optimizer)
-        outputs.append(base.next(start, weights, gradient))
+        zeros = names.to_tff(state.weights.map(np.zeros_like))  # as in stock Mime Lite
+        outputs.append(base.next(start, zeros, gradient))
     if any(output.measurements["update_non_finite"] for output in outputs):
         return None
     return names.read_step(state, outputs[0].result, *(output.state for output in outputs))

@@ -38,6 +38,7 @@ def weight_names(recipe: Recipe) -> tuple[list[str], list[str]]:
 def tff_model(recipe: Recipe, *, guarded: bool = False, weighted: bool = False) -> Any:
     model = own_layers("TffBackend", recipe)
     seed = tf.keras.Input((), dtype="int64")
+    last_outputs: dict[Any, Any] = {}  # of each BatchNorm that measures
 
     def call(position: int, layer: Layer, twin: Any, x: Any) -> Any:
         if isinstance(layer, Dropout) and takes_seed(layer):
@@ -49,7 +50,12 @@ def tff_model(recipe: Recipe, *, guarded: bool = False, weighted: bool = False) 
             return twin(x, training=False)
         if isinstance(layer, Normalization):
             _read_statistics_in_each_call(twin)
-        return _guarded(twin, x) if guarded and needs_guard(layer) else twin(x)
+        if twin in last_outputs:
+            x = _After(dtype=model.dtype)([x, last_outputs[twin]])
+        y = _guarded(twin, x) if guarded and needs_guard(layer) else twin(x)
+        if isinstance(layer, BatchNormalization):
+            last_outputs[twin] = y
+        return y
 
     graph = KerasGraph(model, recipe.seed, call)
     # By position, because TFF takes a plain dict only if its keys are sorted.
@@ -99,6 +105,16 @@ def _guarded(layer: Any, x: Any) -> Any:
         lost = layer(tf.cast(tf.math.is_nan(x), x.dtype)) > 0
         y = y * tf.where(lost, tf.constant(float("nan"), x.dtype), tf.constant(1, x.dtype))
     return y[:rows]
+
+
+class _After(tf.keras.layers.Layer):
+    """Gives its first input once the second is there.
+
+    Keras runs layers by their depth, and a shared BatchNorm must measure in the model's order.
+    """
+
+    def call(self, inputs: Any) -> Any:
+        return tf.identity(inputs[0])
 
 
 class _StatelessDropout(tf.keras.layers.Layer):

@@ -125,6 +125,11 @@ MASKING = ri.Embedding(5, 3, mask_zero=True, name="a")
         ([A, ri.Dense(3, shares="c")], "an earlier layer to share with, got 'c'"),
         ([A, ri.Dense(3, "relu", shares="a")], "the settings and sizes of a"),
         ([B, ri.Dense(2, shares="b")], "the settings and sizes of b"),
+        (
+            [ri.BatchNormalization(name="a"), ri.BatchNormalization(shares="a", training=False)],
+            "training=False only if a has it",
+        ),
+        ([ri.Input((3,), name="sample_weight"), A], "another name"),
         ([TWO_TEXTS], "a model with one input"),
         ([MASKING, ri.BatchNormalization()], "expected no mask, got that of a"),
         ([MASKING, B, ri.Dense(3), ri.Concatenate(1, inputs=["a", "dense"])], "no mask"),

@@ -103,6 +103,7 @@ def for_each_option(test):
             ri.MimeLite(model, optimizers[1], loss=MSE, weighting=w)
             for w in ("examples", "unweighted")
         ),
+        ri.MimeLite(model, ri.SGD(0.1, 0.5, weight_decay=0.1), loss=MSE),
         ri.FedAvg(model, ri.SGD(ri.PerBatch(ri.CosineDecay(0.1, 3))), loss=MSE),
         ri.FedProx(model, step, loss=MSE, proximal_strength=0.7, gradient_clip_norm=2),
     ]:

@@ -47,6 +47,32 @@ def test_initial_weights_are_those_that_keras_draws(kernel, bias, units, dtype, 
         assert ours.dtype == keras.dtype
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("seed", [0, 7])
+def test_a_graphs_initial_weights_are_the_same_on_both_backends(dtype, seed):
+    import tff_backend as tb
+
+    random_bias = {"bias_initializer": "random_normal", "return_sequences": True}
+    layers = [
+        ri.DepthwiseConv2D((2, 3), depth_multiplier=2, bias_initializer="he_uniform"),
+        ri.Normalization(),
+        ri.Reshape((-1, 4)),
+        ri.Conv1D(5, 2, kernel_initializer=initializers.Orthogonal(1.5)),
+        ri.LSTM(3, **random_bias),
+        ri.LSTM(2, unit_forget_bias=False, **random_bias),
+        ri.GRU(4, kernel_initializer="orthogonal", **random_bias),
+        ri.Bidirectional(ri.LSTM(2, **random_bias)),
+        ri.Bidirectional(ri.GRU(2, reset_after=False, return_sequences=True), trainable=False),
+        ri.Concatenate(inputs=["bidirectional_1", "conv1d"]),
+        ri.Dense(2),
+    ]
+    recipe = ri.FedAvg(ri.Model(layers, (4, 4, 2), dtype), seed=seed)
+    ours, theirs = (kind(recipe).initialize().weights for kind in (ri.NumpyBackend, tb.TffBackend))
+    for name, array in ours.items():
+        rounding = 32 * np.finfo(dtype).eps  # of a QR decomposition
+        np.testing.assert_allclose(array, theirs[name], rtol=0, atol=rounding, err_msg=name)
+
+
 def test_story_000s_biases_are_the_same_on_both_backends():
     import tff_backend as tb
 

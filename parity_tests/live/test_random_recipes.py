@@ -6,6 +6,7 @@ then meets many drawn rates, weights and cohorts.
 
 import collections
 import dataclasses
+import functools
 import os
 import traceback
 import typing
@@ -22,6 +23,7 @@ from refimpl.checking.judge.allowances import partly_float32
 from refimpl.descriptions.aggregators import is_noisy
 from refimpl.descriptions.layer_names import DEFAULT_NAMES
 from refimpl.descriptions.losses import Loss
+from refimpl.testing.strategies import _without_constants
 
 pytestmark = pytest.mark.tff
 
@@ -34,6 +36,7 @@ MOST_DISCARDED = 0.25
 IN_FLOAT32 = ("Clipping", "adaptive clipping", "SecureMean", "GaussianDP without noise")
 
 
+@functools.cache
 def draw_recipes(dtype, count):
     """`count` recipes of distinct architectures, taking first those that add the most features."""
     drawn = {}
@@ -43,7 +46,8 @@ def draw_recipes(dtype, count):
     def collect(recipe):
         drawn.setdefault(recipe.model, recipe)
 
-    collect()
+    with _without_constants():  # or the recipes would depend on which modules are loaded
+        collect()
     pool, chosen, seen = (
         [(recipe, features(recipe)) for recipe in drawn.values()],
         [],

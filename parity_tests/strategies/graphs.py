@@ -98,8 +98,6 @@ class Growing:
         options.append(layers.rank_keeping(start.shape, start.is_masked))
         first = self.add(evenly(*options))
         again = replace(self.layers[-1], shares=first.name)
-        if isinstance(again, ri.BatchNormalization):
-            again = replace(again, training=self.draw(mostly))
         if first.shape == start.shape and None not in start.shape:
             self.add(layers.dense(start.shape[-1]))
             return self.add(again)

@@ -153,9 +153,8 @@ class Model(Description, Displayed):
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
         """In the order of the layers, which for a chain is that of Keras's `get_weights()`."""
-        tracked = {it.owner for it in self.nodes if getattr(it.layer, "tracks_statistics", False)}
         own = (node for node in self.nodes if not node.layer.shares)
-        return tuple(each for node in own for each in _parameters(node, node.name in tracked))
+        return tuple(each for node in own for each in _parameters(node))
 
     def with_length(self, steps: int) -> "Model":
         """The same model, for sequences of so many steps where their length was open."""
@@ -188,11 +187,11 @@ class Model(Description, Displayed):
         return sum(parameter.size for parameter in self.parameters)
 
 
-def _parameters(node: Node, tracks_statistics: bool) -> Iterator[Parameter]:
+def _parameters(node: Node) -> Iterator[Parameter]:
     layer = node.layer
     for name, shape in layer.weight_shapes(node.inputs).items():
         if name in _STATISTICS:
-            role: Role = "statistic" if tracks_statistics else "frozen"
+            role: Role = "statistic" if getattr(layer, "tracks_statistics", False) else "frozen"
             start = initializers.BY_NAME[_STATISTICS[name]]
             yield Parameter(f"{layer.name}/{name}", shape, role, start, None)
             continue

@@ -115,6 +115,9 @@ def _check_sources(layer: Layer, sources: Sequence[str], earlier: Mapping[str, N
     if isinstance(layer, Input):
         if layer.inputs or not all(isinstance(node.layer, Input) for node in earlier.values()):
             raise InputError(where, "an Input before all other layers", "a later one", "Move it.")
+        if layer.name == "sample_weight":
+            hint = "A batch keeps its weights under that name."
+            raise InputError("Input", "another name", repr(layer.name), hint)
         return
     if unknown := [name for name in sources if name != THE_INPUT and name not in earlier]:
         hint = "To read the model's input, begin the list with Input(shape, name=...)."
@@ -156,3 +159,6 @@ def _check_sharing(node: Node, nodes: Mapping[str, Node]) -> None:
     if not fits or owner.layer.weight_shapes(owner.inputs) != node.layer.weight_shapes(node.inputs):
         hint = f"Write it as dataclasses.replace(that layer, name=..., shares={name!r})."
         raise InputError(node.name, f"the settings and sizes of {name}", "others", hint)
+    if len({getattr(it.layer, "tracks_statistics", False) for it in (owner, node)}) > 1:
+        hint = "Keras would read statistics that the other use is moving. Set both alike."
+        raise InputError(node.name, f"training=False only if {name} has it", "it on one", hint)

@@ -145,9 +145,9 @@ def _mime_server(round: Round, uploads: Iterable[Upload]) -> RoundResult:
     if result.rejected or (gradient := gradients.result()) is None:
         return result
 
-    # The shared state advances on the mean gradient. Its learning rate of 0 moves no weight.
+    # The shared state advances on the mean gradient. As in TFF, that step is on weights of 0.
     base = round.broadcast.optimizer
-    w = round.broadcast.weights.copy()
+    w = np.zeros_like(round.broadcast.weights)  # so weight decay stays out of the momentum
     shared = base.step(base.pack(round.state.base_optimizer), w, gradient, 0.0)
     if not fedavg.is_finite(gradient, w, *shared.slots):
         unmoved = replace(round.state, round=result.state.round, estimates=result.state.estimates)

@@ -1,6 +1,5 @@
 """The engine behind the public `Backend` interface: it checks input and converts arrays."""
 
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -14,14 +13,15 @@ from refimpl.descriptions.model import Model
 from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.engine import runners
 from refimpl.engine.algorithms import make_objective, plan_round
+from refimpl.engine.default_runner import default_runner, in_memory
 from refimpl.engine.external import first_batch, learn_roles
 from refimpl.engine.fedavg import Round, Upload, run_round
 from refimpl.engine.inference import Predictor
 from refimpl.engine.initial_weights import initial_weights
 from refimpl.engine.objective import BatchKey, Layout, MetricSums, Objective
 from refimpl.engine.optimizers import Optimizer
-from refimpl.engine.threads import engine_settings, threads_worth_using
-from refimpl.errors import check_count, check_kind
+from refimpl.engine.threads import engine_settings
+from refimpl.errors import InputError, check_count, check_kind
 from refimpl.files.weights import check_weights, copy_start_weights
 from refimpl.weight_checks import check_state, check_update
 from refimpl.weights import Array, WeightsLike
@@ -30,9 +30,10 @@ Scorer = Callable[[Iterable[Batch]], MetricSums]
 
 
 class NumpyBackend:
-    """Runs a recipe in NumPy. The bits are the same for any `threads` and `executor`.
+    """Runs a recipe in NumPy. The bits are the same for any of the options.
 
-    By default, clients share the cores that the process may use, unless their steps are tiny.
+    By default, clients share the cores that the process may use, in the way that gains most.
+    `threads` or `processes` says on how many they run; either 1 keeps all in the calling thread.
     With an `executor` (a Dask `Client`, or any `concurrent.futures.Executor`) they run there.
     """
 
@@ -41,11 +42,16 @@ class NumpyBackend:
         recipe: Recipe,
         *,
         threads: int | None = None,
+        processes: int | None = None,
         executor: Executor | runners.DaskClient | None = None,
     ) -> None:
         self._use(check_recipe(recipe))
         self.threads = None if threads is None else check_count("threads", threads)
+        self.processes = None if processes is None else check_count("processes", processes)
         self.executor = executor
+        if processes and (threads or executor is not None):
+            hint = "Give only one of threads, processes and executor."
+            raise InputError("NumpyBackend", "one way to run clients", "two", hint)
 
     def initialize(self, weights: WeightsLike | None = None) -> State:
         recipe = self.recipe
@@ -106,15 +112,17 @@ class NumpyBackend:
         """The clients, whose batches are checked as they are read, and a runner to suit them."""
         model = self.recipe.model
         loss = self.recipe.loss
-        clients = clients_of(cohort)
-        first = list(itertools.islice(clients, 1))
         if self.executor is not None:
             runner = runners.on_executor(self.executor)
+        elif self.threads:
+            runner = runners.on_threads(self.threads)
         else:
-            runner = runners.on_threads(self.threads or threads_worth_using(model, first))
+            runner = (
+                runners.on_processes(self.processes) if self.processes else default_runner(model)
+            )
         checked = (
-            (client, check_batches(model, loss, client, batches))
-            for client, batches in itertools.chain(first, clients)
+            (client, in_memory(batches, check_batches(model, loss, client, batches)))
+            for client, batches in clients_of(cohort)
         )
         if isinstance(model, ExternalModel) and not model.roles_known:
             check_kind("state", state, (State,), "Pass backend.initialize(), or a result's .state.")

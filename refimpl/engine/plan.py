@@ -1,5 +1,6 @@
 """Turns a model's description into the steps that the network runs."""
 
+import collections
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -39,7 +40,7 @@ class Site:
     position: int
     training: bool
     variance: str | None  # the convention that BatchNorm follows
-    later_uses: list[Node]  # of its weights
+    later_uses: int  # of its weights
 
     def step(self, function: Callable[..., Output], *weights: str, **settings: Any) -> Step:
         names = tuple(f"{self.node.owner}/{name}" for name in weights)
@@ -57,29 +58,21 @@ def layer_steps(model: Model, *, training: bool, variance: str | None = None) ->
         n.name for n, last in zip(nodes, before, strict=False) if n.sources not in ((last,), ())
     }
     kept = {source for node in nodes if node.name in jumps for source in node.sources}
-    uses: dict[str, list[Node]] = {}
-    for node in nodes:
-        uses.setdefault(node.owner, []).append(node)
+    uses_left = collections.Counter(node.owner for node in nodes)
 
     steps: list[Step] = []
     for position, node in enumerate(nodes):
-        site = Site(node, position, training, variance, later := uses[node.owner][1:])
-        uses[node.owner] = later
+        uses_left[node.owner] -= 1
+        site = Site(node, position, training, variance, uses_left[node.owner])
         if node.name in jumps:
             steps.append(site.remembering(branches.recall, names=node.sources))
         for step in implementation(LAYERS, node.layer, "NumpyBackend")(node.layer, site):
-            # Only a use of BatchNorm that measures gives its statistics a gradient.
-            adds = any(map(_tracks, later)) if "decay" in step.settings else later and step.weights
-            steps.append(
-                replace(step, function=partial(branches.shared, step.function)) if adds else step
-            )
+            if site.later_uses and step.weights:
+                step = replace(step, function=partial(branches.shared, step.function))
+            steps.append(step)
         if node.name in kept:
             steps.append(site.remembering(branches.keep, name=node.name))
     return steps or [Step(nodes[-1].layer, activations.linear)]
-
-
-def _tracks(use: Node) -> bool:
-    return getattr(use.layer, "tracks_statistics", False)
 
 
 def as_float32(setting: float) -> float:
@@ -200,7 +193,7 @@ def _batch_norm(layer: layers.BatchNormalization, site: Site) -> Iterator[Step]:
     if site.training and layer.tracks_statistics:
         decay = as_float32(1 - layer.momentum)
         # Each later use of the layer keeps only 1 − decay of what this one adds to the statistics.
-        decay *= (1 - decay) ** len([use for use in site.later_uses if _tracks(use)])
+        decay *= (1 - decay) ** site.later_uses
         on_images = site.variance == "unbiased on images" and len(site.node.inputs) == 3
         unbiased = on_images or site.variance == "unbiased"
         settings = {"epsilon": layer.epsilon, "decay": decay, "unbiased": unbiased}

@@ -1,6 +1,7 @@
 """Runs a round's clients, in turn or side by side. Results always come in cohort order."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -43,6 +44,25 @@ def on_threads(threads: int) -> Runner:
             yield from _in_order(futures, ahead=4 * threads)
 
     return serially if threads == 1 else run
+
+
+def on_processes(processes: int, otherwise: Runner = serially) -> Runner:
+    """The caller is one of them. `otherwise` runs work that holds a user's code, for example."""
+
+    def run(work: Work[Shared, Result], shared: Shared, clients: Clients) -> Iterator[Result]:
+        from refimpl.engine.processes import pool, sharing  # a short run needs neither
+
+        workers = pool.pool_of(processes)
+        with contextlib.ExitStack() as stack:
+            if workers and workers.lock.acquire(blocking=False):
+                stack.callback(workers.lock.release)
+                if workers.announce((work, shared)):
+                    stack.enter_context(hold_blas_limit())
+                    yield from sharing.Sharing(workers, work, shared, clients)
+                    return
+        yield from otherwise(work, shared, clients)
+
+    return otherwise if processes == 1 else run
 
 
 def on_executor(executor: Executor | DaskClient) -> Runner:

@@ -1,22 +1,13 @@
-"""How many threads a round uses, its own and BLAS's."""
+"""The cores that a round may use, and how many of them BLAS may."""
 
 import collections
 import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import threadpoolctl
-
-from refimpl.descriptions.external import ExternalModel
-from refimpl.descriptions.model import Model
-from refimpl.descriptions.shapes import values_in
-
-# With fewer multiplications in a batch's forward pass, threads only queue for Python's lock.
-_WORTH_THREADS = 6_000_000
-_USUAL_BATCH = 20
 
 
 class _OneBlasThread:
@@ -89,24 +80,3 @@ def usable_cores() -> int:
     import joblib  # slow to import, and small models never ask
 
     return int(joblib.cpu_count())
-
-
-def threads_worth_using(model: Model | ExternalModel, clients: list[tuple[Any, Any]]) -> int:
-    """Judged by the first batch of `clients`. A wrong guess costs only time."""
-    if isinstance(model, ExternalModel):  # the user's code may not be safe on threads
-        return 1
-    try:
-        rows = len(clients[0][1][0][1])
-    except (LookupError, TypeError):  # no batch, or an iterator that must not be used up
-        rows = _USUAL_BATCH
-    return usable_cores() if rows * multiplications(model) >= _WORTH_THREADS else 1
-
-
-def multiplications(model: Model) -> int:
-    """For one example: each weight is used once at each position of its layer's output."""
-    sizes = collections.Counter[str]()
-    for parameter in model.parameters:
-        sizes[parameter.layer] += parameter.size
-    # A recurrent layer works at every step of its input, even if it gives only the last.
-    shapes = ((n, n.inputs if n.layer.mask == "uses" else n.outputs) for n in model.nodes)
-    return sum(sizes[node.owner] * values_in(shape[:-1]) for node, shape in shapes)
