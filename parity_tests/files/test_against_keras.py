@@ -89,6 +89,16 @@ def test_weights_fit_a_model_with_other_names_or_are_refused(folder, name, suffi
         assert same_arrays(ri.load_weights(folder / (name + suffix), model), weights)
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("name", ["residual", "towers", "masked"])
+def test_a_graphs_weights_reach_their_layers_or_are_refused(folder, name, suffix):
+    model, weights = ri.load_model(folder / f"{name}.keras")
+    try:
+        assert ri.load_weights(folder / (name + suffix), model) == weights
+    except ri.InputError as error:  # Keras 2 does not note the names of inner models' layers there
+        assert suffix == ".weights.h5" and name != "residual", error
+
+
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_needs_no_wiring(folder, name):
     model, _ = ri.load_model(folder / f"{name}.keras")

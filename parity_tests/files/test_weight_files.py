@@ -2,12 +2,13 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given, strategies as st
+from hypothesis import given, reject, strategies as st
 
 import refimpl as ri
 from parity_tests import strategies
@@ -31,6 +32,26 @@ def save(path, arrays):
     return path
 
 
+def with_equal_lengths(layer):
+    """Keras 3 needs a Normalization's mean and variance so, and they come back so."""
+    if not (isinstance(layer, ri.Normalization) and layer.mean):
+        return layer
+    mean, variance = np.broadcast_arrays(layer.mean, layer.variance)
+    return replace(layer, mean=mean, variance=variance)
+
+
+def graph_of(model):
+    """What it computes, whatever the order of its list and the name of a single input."""
+    inputs = {each.name: index for index, each in enumerate(model.inputs)}
+    labels = {}
+    for node in (node for node in model.nodes if node.sources):
+        uses = [inputs[it] if it in inputs else labels[it] for it in node.sources]
+        layer = replace(node.layer, name=node.owner, inputs=None, shares=None)
+        labels[node.name] = hash((layer, *uses))
+    return labels[model.nodes[-1].name], [each[1:] for each in model.inputs], model.dtype
+
+
+@pytest.mark.filterwarnings("ignore:.*from 3.16 on")
 @given(
     model=st.sampled_from(["float32", "float64"]).flatmap(
         lambda dtype: strategies.models(ri.MeanSquaredError(), dtype)
@@ -38,14 +59,24 @@ def save(path, arrays):
     suffix=st.sampled_from([".keras", ".h5", ".safetensors", ".weights.h5", ".npz"]),
 )
 def test_any_model_comes_back_as_it_was_saved(tmp_path_factory, model, suffix):
+    model = replace(model, layers=list(map(with_equal_lengths, model.layers)))
     folder, weights = tmp_path_factory.getbasetemp(), weights_of(model)
-    ri.save_model(path := folder / f"any{suffix}", model, weights.map(np.asfortranarray))
-    ri.save_model(folder / "any.json", model)
-    assert ri.load_model(folder / "any.json") == (model, None)
-    assert ri.load_model(folder / "any.json", path) == (model, weights)
+    try:
+        ri.save_model(folder / "any.json", model)
+    except ri.InputError as error:
+        assert error.expected in ("no mask", "training=True")
+        reject()
+    ri.save_model(path := folder / f"any{suffix}", model, weights.map(lambda it: it.copy("F")))
     assert ri.load_weights(path, model) == weights
-    if suffix not in (".weights.h5", ".npz"):
-        assert ri.load_model(path) == (model, weights)
+    sources = [
+        (folder / "any.json", path),
+        *([] if suffix in (".weights.h5", ".npz") else [(path,)]),
+    ]
+    for back, its_weights in (ri.load_model(*files) for files in sources):
+        assert graph_of(back) == graph_of(model)
+        assert ri.Weights((name, its_weights[name]) for name in weights.names) == weights
+        if not any(it.inputs or it.shares or isinstance(it, ri.Input) for it in model.layers):
+            assert (back, its_weights) == (model, weights)
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5", ".safetensors", ".weights.h5", ".npz"])
@@ -58,6 +89,22 @@ def test_a_graph_gets_its_own_weights_back(tmp_path, model, suffix):
     back, its_weights = ri.load_model(tmp_path / "net.json", path)
     assert back.parameters != model.parameters  # they are in Keras's order
     assert all(np.array_equal(its_weights[name], array) for name, array in weights.items())
+
+
+def test_keras_3_16s_training_false_reaches_later_layers_and_is_refused_beside_them(tmp_path):
+    def rates(version, last_reads):
+        drops = [ri.Dropout(0.5, name=name) for name in ("before", "idle")]
+        last = ri.Dropout(0.5, name="last", inputs=[last_reads])
+        config = config_of(ri.Model([*drops, last, ri.Add(inputs=["idle", "last"])], (3,)))
+        idle = next(each for each in config["config"]["layers"] if each["name"] == "idle")
+        idle["inbound_nodes"][0][0][3] = {"training": False}
+        (tmp_path / "net.json").write_text(json.dumps(config | {"keras_version": version}))
+        return [layer.rate for layer in ri.load_model(tmp_path / "net.json")[0].layers[:3]]
+
+    assert rates("2.14.0", "idle") == rates("2.14.0", "before") == [0.5, 0, 0.5]
+    assert rates("3.16.0", "idle") == [0.5, 0, 0]
+    with pytest.raises(ri.InputError, match=r"layer last .* beside that of idle"):
+        rates("3.16.0", "before")
 
 
 def test_a_recurrent_kernel_is_not_taken_for_a_kernel():
