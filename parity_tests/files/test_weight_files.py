@@ -32,8 +32,10 @@ def save(path, arrays):
     return path
 
 
-def with_equal_lengths(layer):
-    """Keras 3 needs a Normalization's mean and variance so, and they come back so."""
+def as_keras_spells_it(layer):
+    """A frozen layer has no use for `training`, and a mean and a variance have one length."""
+    if isinstance(layer, ri.BatchNormalization) and not layer.trainable:
+        return replace(layer, training=True)
     if not (isinstance(layer, ri.Normalization) and layer.mean):
         return layer
     mean, variance = np.broadcast_arrays(layer.mean, layer.variance)
@@ -59,7 +61,7 @@ def graph_of(model):
     suffix=st.sampled_from([".keras", ".h5", ".safetensors", ".weights.h5", ".npz"]),
 )
 def test_any_model_comes_back_as_it_was_saved(tmp_path_factory, model, suffix):
-    model = replace(model, layers=list(map(with_equal_lengths, model.layers)))
+    model = replace(model, layers=list(map(as_keras_spells_it, model.layers)))
     folder, weights = tmp_path_factory.getbasetemp(), weights_of(model)
     try:
         ri.save_model(folder / "any.json", model)
