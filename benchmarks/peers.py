@@ -22,7 +22,9 @@ from workloads import RATE, WORKLOADS, Workload
 import refimpl as ri
 
 HERE = Path(__file__).resolve().parent
-TURNS, TURN_SECONDS = 5, 0.25
+TURNS = 5
+TURN_SECONDS = 0.25
+WARM_UP_SECONDS = 2.0
 Command = list[str | Path]
 
 
@@ -62,6 +64,13 @@ class Contestant:
         print(file=self.process.stdin, flush=True)
         return float(self.process.stdout.readline())
 
+    def warm_up(self) -> None:
+        """The first round compiles, and the next seconds start our workers."""
+        self.round()
+        began = time.monotonic()
+        while time.monotonic() < began + WARM_UP_SECONDS:
+            self.round()
+
     def take_turn(self) -> None:
         time.sleep(0.05)  # the last contestant's threads spin for a moment
         began = time.monotonic()
@@ -69,7 +78,7 @@ class Contestant:
             self.seconds.append(self.round())
 
     def peak_megabytes(self) -> float:
-        """Of Python and TFF's worker together."""
+        """Of Python and its workers together."""
         root = psutil.Process(self.process.pid)
         family = [p for p in (root, *root.children(recursive=True)) if p.name() != "uv"]
         statuses = (Path(f"/proc/{member.pid}/status").read_text() for member in family)
@@ -114,7 +123,7 @@ def race(name: str, commands: dict[str, Command], rate: float) -> None:
         field = {who: Contestant(command, Path(folder), who) for who, command in commands.items()}
         for contestant in field.values():
             stack.enter_context(contestant.process)
-            contestant.round()  # to warm up
+            contestant.warm_up()
         for _ in range(TURNS):
             for contestant in field.values():
                 contestant.take_turn()

@@ -65,4 +65,5 @@ def main(job, first, count):
 
 
 if __name__ == "__main__":
+    os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # a worker's time would not be counted
     main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -11,7 +11,7 @@ import threadpoolctl
 
 import refimpl as ri
 from parity_tests.small import MSE, digits_cohort, line, rows
-from refimpl.engine import threads
+from refimpl.engine import default_runner, threads
 
 
 def blas_threads():
@@ -86,14 +86,14 @@ def test_clients_really_run_side_by_side():
 
 
 def test_only_large_steps_get_threads(monkeypatch):
-    monkeypatch.setattr(threads, "usable_cores", lambda: 8)
+    monkeypatch.setattr(default_runner, "usable_cores", lambda: 8)
 
     def chosen(model, rows):
         batches = iter([]) if rows is None else [([], [0] * rows)]
-        return threads.threads_worth_using(model, [("a", batches)])
+        return default_runner.threads_worth_using(model, [("a", batches)])
 
     named = ri.Model([ri.Conv2D(2, 1, use_bias=False, name="block/conv")], (3, 5, 7))
-    assert threads.multiplications(named) == 3 * 5 * 7 * 2
+    assert default_runner.multiplications(named) == 3 * 5 * 7 * 2
     assert [chosen(ri.zoo.mlp(), rows) for rows in (20, 200, None)] == [1, 8, 1]
     assert [chosen(ri.zoo.story000(), rows) for rows in (1, 20, None)] == [1, 8, 8]
 

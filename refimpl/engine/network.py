@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.backend import Batch
 from refimpl.descriptions.losses import BinaryCrossentropy, Loss
 from refimpl.descriptions.recipes import Recipe, own_layers
-from refimpl.engine import losses
+from refimpl.engine import losses, pieces
 from refimpl.engine.layers.activations import sigmoid, softmax
 from refimpl.engine.objective import BatchKey, Layout, MetricSums
 from refimpl.engine.plan import as_float32, layer_steps
@@ -24,19 +24,22 @@ class Network:
     layout: Layout
     loss: Loss
     metric_names: Sequence[str]
+    rows_at_once: int | None = None  # of a batch that is much larger
 
     @classmethod
     def of(cls, recipe: Recipe, layout: Layout) -> "Network":
         conventions = recipe.conventions
-        steps = layer_steps(
-            own_layers("Network", recipe), training=True, variance=conventions.variance
-        )
+        model = own_layers("Network", recipe)
+        steps = layer_steps(model, training=True, variance=conventions.variance)
         loss = recipe.loss
         if conventions.probabilities == "unclipped" and ends_in_probabilities(steps, loss):
             steps, loss = steps[:-1], replace(loss, from_logits=True)  # type: ignore[arg-type]
-        return cls(pool_early(steps), layout, loss, recipe.metric_names)
+        rows = pieces.rows_at_once(model, steps, loss)
+        return cls(pool_early(steps), layout, loss, recipe.metric_names, rows)
 
     def gradient(self, w: Array, batch: Batch, key: BatchKey) -> tuple[Array, MetricSums]:
+        if (rows := self.rows_at_once) and len(batch[1]) >= 2 * rows:
+            return pieces.in_pieces(lambda piece: self.gradient(w, piece, key), batch, rows)
         g = np.empty_like(w)
         weights = self.layout.views(w)
         gradients = self.layout.views(g)

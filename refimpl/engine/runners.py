@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 from refimpl.backend import Batch
+from refimpl.engine.primitives import spare_cores
 from refimpl.engine.threads import engine_settings, hold_blas_limit, usable_cores
 
 Shared = TypeVar("Shared")
@@ -38,9 +40,18 @@ def serially(work: Work[Shared, Result], shared: Shared, clients: Clients) -> It
 
 def on_threads(threads: int) -> Runner:
     def run(work: Work[Shared, Result], shared: Shared, clients: Clients) -> Iterator[Result]:
+        busy: set[int] = set()
+
+        def train(client: Hashable, batches: Iterable[Batch]) -> Result:
+            busy.add(threading.get_ident())
+            try:
+                with spare_cores.using(lambda: threads - len(busy)):
+                    return _run(work, shared, client, batches)
+            finally:
+                busy.remove(threading.get_ident())
+
         with ThreadPoolExecutor(threads) as pool:
-            submit: Callable[..., Any] = pool.submit
-            futures = (submit(_run, work, shared, id, batches) for id, batches in clients)
+            futures = (pool.submit(train, client, batches) for client, batches in clients)
             yield from _in_order(futures, ahead=4 * threads)
 
     return serially if threads == 1 else run

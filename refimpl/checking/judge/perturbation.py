@@ -1,7 +1,7 @@
 """Replays that differ from the reference as another correct program's run would."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from refimpl.descriptions.aggregators import Quantized, innermost
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.layers import Dropout, NormalizationLayer
 from refimpl.descriptions.shapes import Shape
-from refimpl.engine.fedavg import Aggregate, Broadcast, Estimates, Round, Upload, WeightedDeltas
+from refimpl.engine.fedavg import Aggregate, Estimates, Round, Upload, WeightedDeltas
 from refimpl.engine.layers import Output
 from refimpl.engine.objective import BatchKey, MetricSums
 from refimpl.engine.steps import Step
@@ -128,13 +128,12 @@ def _with_storage_errors(noise: _Noise, round: Round) -> Round:
     """Where local steps cancel, a delta is only the rounding of its weight."""
     w = round.broadcast.weights
     errors: Array = w * noise.factors(w, tolerances.STORED_NOISE_ULPS) - w
+    return replace(round, client_half=partial(_adding, errors, round.client_half))
 
-    def client_half(broadcast: Broadcast, client: Hashable, batches: Iterable[Batch]) -> Upload:
-        upload = round.client_half(broadcast, client, batches)
-        delta = upload.delta
-        return replace(upload, delta=delta + errors[: len(delta)] * (delta != 0))
 
-    return replace(round, client_half=client_half)
+def _adding(errors: Array, client_half: Callable[..., Upload], *arguments: object) -> Upload:
+    upload = client_half(*arguments)
+    return replace(upload, delta=upload.delta + errors[: len(upload.delta)] * (upload.delta != 0))
 
 
 def _with_rounding_errors(noise: _Noise, steps: Sequence[Step]) -> list[Step]:
@@ -143,38 +142,45 @@ def _with_rounding_errors(noise: _Noise, steps: Sequence[Step]) -> list[Step]:
     last = steps[normalizing[-1]].layer if normalizing else None
     below = next((i for i, step in enumerate(steps) if step.layer is last), 0)
     return [
-        _noisy(step, noise, index < below) if step.weights else step
+        replace(step, function=partial(_noisy, step, noise, index < below))
+        if step.weights
+        else step
         for index, step in enumerate(steps)
     ]
 
 
-def _noisy(step: Step, noise: _Noise, below_normalization: bool) -> Step:
-    def function(x: Array, *weights: Array, **settings: object) -> Output:
-        y, backward, gradient = step.function(x, *weights, **settings)
-        is_batch_norm = "decay" in settings
-        is_small = y.size <= tolerances.SMALL_OUTPUT
-        if is_batch_norm:
-            # y is standardized, so errors in the mean and variance shift and scale it.
-            ulps = tolerances.BATCH_NORM_NOISE_ULPS * math.sqrt(y.size / y.shape[-1])
-            scale, shift = ulps * noise.errors(step, (2, y.shape[-1]))
-            y = y * (1 + scale) + shift
-        elif is_small:
-            y = y * noise.factors(y, tolerances.OUTPUT_NOISE_ULPS)
+def _noisy(
+    step: Step,
+    noise: _Noise,
+    below_normalization: bool,
+    x: Array,
+    /,
+    *weights: Array,
+    **settings: object,
+) -> Output:
+    y, backward, gradient = step.function(x, *weights, **settings)
+    is_batch_norm = "decay" in settings
+    is_small = y.size <= tolerances.SMALL_OUTPUT
+    if is_batch_norm:
+        # y is standardized, so errors in the mean and variance shift and scale it.
+        ulps = tolerances.BATCH_NORM_NOISE_ULPS * math.sqrt(y.size / y.shape[-1])
+        scale, shift = ulps * noise.errors(step, (2, y.shape[-1]))
+        y = y * (1 + scale) + shift
+    elif is_small:
+        y = y * noise.factors(y, tolerances.OUTPUT_NOISE_ULPS)
 
-        def noisy_backward(dy: Array) -> Array:
-            return backward(dy * noise.factors(dy, tolerances.OUTPUT_NOISE_ULPS))
+    def noisy_backward(dy: Array) -> Array:
+        return backward(dy * noise.factors(dy, tolerances.OUTPUT_NOISE_ULPS))
 
-        def noisy_gradient(dy: Array, *out: Array) -> None:
-            """A gradient that is zero on paper is all error, in proportion to its terms."""
-            assert gradient
-            errors = tolerances.GRADIENT_NOISE_ULPS * noise.errors(step, dy.shape[-1:])
-            gradient(dy + np.abs(dy) * errors, *out)
+    def noisy_gradient(dy: Array, *out: Array) -> None:
+        """A gradient that is zero on paper is all error, in proportion to its terms."""
+        assert gradient
+        errors = tolerances.GRADIENT_NOISE_ULPS * noise.errors(step, dy.shape[-1:])
+        gradient(dy + np.abs(dy) * errors, *out)
 
-        may_cancel = gradient and not is_batch_norm and (is_small or below_normalization)
-        return (
-            y,
-            noisy_backward if is_small else backward,
-            noisy_gradient if may_cancel else gradient,
-        )
-
-    return replace(step, function=function)
+    may_cancel = gradient and not is_batch_norm and (is_small or below_normalization)
+    return (
+        y,
+        noisy_backward if is_small else backward,
+        noisy_gradient if may_cancel else gradient,
+    )

@@ -11,9 +11,9 @@ from refimpl.descriptions.recipes import FedSGD, Recipe
 from refimpl.engine import runners
 from refimpl.engine.aggregators import Context, make_aggregator
 from refimpl.engine.algorithms import make_objective, plan_round
+from refimpl.engine.default_runner import default_runner
 from refimpl.engine.fedavg import (
     Aggregate,
-    Broadcast,
     Estimates,
     LocalStep,
     Round,
@@ -23,7 +23,6 @@ from refimpl.engine.fedavg import (
 from refimpl.engine.network import Network
 from refimpl.engine.objective import BatchKey, Layout, MetricSums, Objective
 from refimpl.engine.steps import Step
-from refimpl.engine.threads import threads_worth_using
 from refimpl.weights import Array
 
 Edit = Callable[[Round], Round]
@@ -60,15 +59,14 @@ class Variant:
     def uploads(self) -> Iterator[Upload]:
         """The first half of the round."""
         round = self._planned() if self.in_turn else self.round  # such edits keep a state
-        clients = list(self.cohort.items())
         is_serial = self.in_turn or not self.trains
-        threads = 1 if is_serial else threads_worth_using(self.recipe.model, clients[:1])
+        runner = runners.serially if is_serial else default_runner(self.recipe.model)
         kept = {} if self.in_turn else self.kept
-
-        def client_half(broadcast: Broadcast, client: Hashable, batches: Iterable[Batch]) -> Upload:
-            return kept.get(client) or round.client_half(broadcast, client, batches)
-
-        return runners.on_threads(threads)(client_half, round.broadcast, clients)
+        others = [(id, batches) for id, batches in self.cohort.items() if id not in kept]
+        trained = runner(round.client_half, round.broadcast, others)
+        for client in self.cohort:
+            yield kept.get(client) or next(trained)
+        next(trained, None)  # which lets the runner end
 
     def finish(
         self, uploads: Iterable[Upload], on_aggregate: Callable[[Array | None], None] | None = None
@@ -148,7 +146,7 @@ class Variant:
         objective = _objective(self.recipe)
         for change in self.step_changes:
             if isinstance(objective, Network):
-                objective = replace(objective, steps=change(objective.steps))
+                objective = replace(objective, steps=change(objective.steps), rows_at_once=None)
         round = plan_round(self.recipe, objective, self.state)
         if is_noisy(aggregator := self.recipe.aggregator):
             if self.rounding_seed is None or not isinstance(innermost(aggregator), Quantized):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
+from refimpl.engine.primitives.spare_cores import matmul
 from refimpl.engine.primitives.windows import pixels_first
 from refimpl.weights import Array
 
@@ -33,12 +34,12 @@ def product(a: Array, b: Array, out: Array | None = None) -> Array:
         if size := _piece(rows, _SMALL // (terms * columns), _FEWEST_ROWS):
             cut = (*a.shape[:-2], -1, size)
             pieces = None if out is None else out.reshape(*cut, columns)
-            pieces = np.matmul(a.reshape(*cut, terms), b[..., None, :, :], out=pieces)
+            pieces = matmul(a.reshape(*cut, terms), b[..., None, :, :], out=pieces)
             return pieces.reshape(*a.shape[:-1], columns)
         if a.ndim == 2 and (size := _piece(terms, _SMALL // (rows * columns), _FEWEST_TERMS)):
             partial_sums = a.reshape(rows, -1, size).swapaxes(0, 1) @ b.reshape(-1, size, columns)
             return partial_sums.sum(axis=0, out=out)
-    return np.matmul(a, b, out=out)
+    return matmul(a, b, out=out)
 
 
 def sum_per_channel(x: Array, out: Array | None = None) -> Array:

@@ -12,13 +12,17 @@ from pathlib import Path
 from typing import IO
 
 from refimpl.engine.processes import parcels
+from refimpl.engine.processes.busy import Busy
 from refimpl.engine.processes.worker import READY, REPLY, TICKET, take_ticket
 
 # A fresh interpreter, which neither copies the caller's threads nor runs its script again.
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; from refimpl.engine.processes.worker import serve; "
-    "serve(*map(int, sys.argv[1].split()))"
-)
+_PROGRAM = """
+import sys
+sys.path[:] = sys.argv[2:]
+import refimpl.engine.backend  # so that no task waits for it
+from refimpl.engine.processes.worker import serve
+serve(*map(int, sys.argv[1].split()))
+"""
 _SLOTS_PER_PROCESS = 4
 _MOST_SLOTS = 128  # each is an open file, of which macOS allows 256
 _MOST_FAILED_STARTS = 3
@@ -36,6 +40,9 @@ class Pool:
     def __init__(self, processes: int) -> None:
         self.processes = processes  # with the caller
         self.lock = threading.Lock()
+        self.flags = parcels.new_file()
+        self.flags.write(bytes(processes))
+        self.busy = Busy(self.flags.fileno(), 0)
         self.job = parcels.new_file()
         self.job_number = 0
         count = min(_SLOTS_PER_PROCESS * processes, _MOST_SLOTS)
@@ -57,9 +64,10 @@ class Pool:
                 self.failed_starts += 1
 
     def _start_worker(self) -> None:
-        files = [file.fileno() for file in (self.tickets, self.job, *self.slots)]
+        files = [file.fileno() for file in (self.flags, self.tickets, self.job, *self.slots)]
+        numbers = " ".join(map(str, [1 + len(self.workers), *files]))
         worker = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, " ".join(map(str, files)), *map(str, sys.path)],
+            [sys.executable, "-c", _PROGRAM, numbers, *map(str, sys.path)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -109,12 +117,13 @@ class Pool:
             with worker:
                 worker.kill()
         self.ready.clear()
+        self.busy.flags[:] = bytes(self.processes)
         while self.take_back() is not None:
             pass
 
     def close_files(self) -> None:
         pipes = [pipe for it in self.workers.values() for pipe in (it.stdin, it.stdout) if pipe]
-        for file in (self.job, *self.slots, self.tickets, self.new_tickets, *pipes):
+        for file in (self.flags, self.job, *self.slots, self.tickets, self.new_tickets, *pipes):
             file.close()
 
 

@@ -126,7 +126,7 @@ class Sharing:
 
     def _do(self, task: _Task) -> None:
         began = time.perf_counter()
-        with engine_settings():
+        with engine_settings(), self.pool.busy.training():
             task.results = [self.work(self.shared, *client) for client in task.clients]
         if task.batches:
             self.seconds_per_batch = (time.perf_counter() - began) / task.batches

@@ -8,6 +8,7 @@ import threading
 from typing import IO, Any
 
 from refimpl.engine.processes import parcels
+from refimpl.engine.processes.busy import Busy
 from refimpl.engine.threads import engine_settings
 
 # A job's number, and a slot's. So few bytes pass through a pipe whole, whoever else reads it.
@@ -26,11 +27,10 @@ def take_ticket(tickets: int) -> tuple[int, int] | None:
         return None
 
 
-def serve(tickets: int, job_file: int, *slot_files: int) -> None:
-    import refimpl.engine.backend  # noqa: F401  (so that no task waits for it)
-
+def serve(own: int, busy_file: int, tickets: int, job_file: int, *slot_files: int) -> None:
     threading.Thread(target=_end_with_caller, daemon=True).start()
     job, *slots = (os.fdopen(each, "r+b", buffering=0) for each in (job_file, *slot_files))
+    busy = Busy(busy_file, own)
     known: dict[int, Any] = {}
     waiting = select.poll()
     waiting.register(tickets, select.POLLIN)
@@ -42,7 +42,8 @@ def serve(tickets: int, job_file: int, *slot_files: int) -> None:
                 done = False
                 with contextlib.suppress(Exception):  # the caller tries too, and raises it there
                     known = known if number in known else {number: parcels.read(job)}
-                    done = _do(slots[slot], *known[number])
+                    with busy.training():
+                        done = _do(slots[slot], *known[number])
                 os.write(1, REPLY.pack(slot, done))
 
 

@@ -10,8 +10,8 @@ from refimpl.checking.check.run import Half, Run
 from refimpl.checking.judge.ensemble import Ensemble
 from refimpl.checking.judge.tolerances import ENSEMBLE_STAGES
 from refimpl.descriptions.model import Model
+from refimpl.engine.default_runner import multiplications
 from refimpl.engine.fedavg import Broadcast, Round, Upload
-from refimpl.engine.threads import multiplications
 
 
 class Budget:
