@@ -48,7 +48,8 @@ def graph_of(model):
     labels = {}
     for node in (node for node in model.nodes if node.sources):
         uses = [inputs[it] if it in inputs else labels[it] for it in node.sources]
-        layer = replace(node.layer, name=node.owner, inputs=None, shares=None)
+        owner = node.owner if node.layer.weight_shapes(node.inputs) else None
+        layer = replace(node.layer, name=owner, inputs=None, shares=None)
         labels[node.name] = hash((layer, *uses))
     return labels[model.nodes[-1].name], [each[1:] for each in model.inputs], model.dtype
 
