@@ -67,7 +67,7 @@ def test_any_model_comes_back_as_it_was_saved(tmp_path_factory, model, suffix):
     try:
         ri.save_model(folder / "any.json", model)
     except ri.InputError as error:
-        assert error.expected in ("no mask", "training=True")
+        assert error.expected in ("no mask", "training=True", "one use")
         reject()
     ri.save_model(path := folder / f"any{suffix}", model, weights.map(lambda it: it.copy("F")))
     assert ri.load_weights(path, model) == weights

@@ -111,6 +111,9 @@ def check_layers(model: Model) -> None:
                 "file, or the same model with training=True, which predicts the same."
             )
             raise InputError(f"layer {layer.name}", "training=True", "training=False", hint)
+        if layer.shares and getattr(layer, "seed", None) is not None:
+            hint = "Its seed's masks depend on the order of the calls. Make one for each use."
+            raise InputError(f"layer {layer.shares}", "one use", "a layer that is shared", hint)
     for error in keras_3_differences(model, (3, 0)):
         hint = (
             f"{error.hint} Save a .safetensors file, or save tff_backend.to_keras(...) in Keras 2."
