@@ -71,6 +71,8 @@ class Aggregation:
         estimate = self.estimates.get(aggregator.name, a.initial_estimate)
         excess = share_within(estimate) - a.target_quantile
         self.estimates[aggregator.name] = estimate / math.exp(a.learning_rate * excess)
+        if isinstance(aggregator, ri.SecureMean):
+            return f32(f32(estimate) * f32(a.multiplier)) + f32(a.increment)
         return estimate * a.multiplier + a.increment
 
     def _guarded(self, aggregator, deltas):

@@ -83,8 +83,8 @@ def _bound_norms(
 
 def _secure_mean(settings: SecureMean, estimates: Estimates, deltas: WeightedDeltas) -> Aggregate:
     """Δ = Σ round(nₖ·Δₖ) / Σ round(nₖ), since only integers can be summed in secret."""
-    # TFF keeps the bound in float32, and its last digits decide how each value rounds.
-    bound = float(np.float32(bound_of(settings, estimates)))
+    # TFF works out the bound in float32, and its last digits decide how each value rounds.
+    bound = bound_of(settings, estimates, np.float32)
     total: Array | float = 0.0
     total_weight = 0.0
     highest: list[float] = []

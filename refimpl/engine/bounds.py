@@ -1,16 +1,20 @@
 """A bound on the clients' norms, which is fixed or tracks a quantile (Andrew et al. 2021)."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from refimpl.descriptions.aggregators import AdaptiveNorm, Bounded
 from refimpl.engine.fedavg import Estimates
 
 
-def bound_of(settings: Bounded, estimates: Estimates) -> float:
+def bound_of(
+    settings: Bounded, estimates: Estimates, real: Callable[[float], Any] = float
+) -> float:
     limit = settings.norm
     if not isinstance(limit, AdaptiveNorm):
-        return limit
-    return estimates[settings.name] * limit.multiplier + limit.increment
+        return float(real(limit))
+    return float(real(estimates[settings.name]) * real(limit.multiplier) + real(limit.increment))
 
 
 def track(settings: Bounded, estimates: Estimates, norms: list[float]) -> Estimates:
