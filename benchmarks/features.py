@@ -71,11 +71,10 @@ def optimizer_cases(large: bool) -> Iterator[Case]:
 def cohort_cases(large: bool) -> Iterator[Case]:
     model = zoo.story000() if large else zoo.mlp()
     yield case("batch 1", Workload(model, 10, 20, 1))
-    yield case("batch 512", Workload(model, 2, 512, 512))
     yield case("float64", Workload(dataclasses.replace(model, dtype="float64"), 4))
+    yield case("batch 512", Workload(model, 2, 512, 512))
     yield case("one huge client", Workload(model, 1, 1000))
-    _, recipe, (batches,) = case("", Workload(model, 1, 800))
-    yield "very unequal clients", recipe, [batches[:1]] * 5 + [batches] + [batches[:1]] * 4
+    yield case("very unequal clients", Workload(model, 10, 20, first_has=800))
 
 
 def milliseconds(call: Any) -> float:

@@ -83,7 +83,7 @@ def logits(layers: list[dict[str, Any]], weights: list[Any], x: Any) -> Any:
 
 def serve(folder: Path, output: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
-    data, start = np.load(folder / "data.npz"), np.load(folder / "start.npz")
+    inputs, labels, start = (np.load(folder / f"{name}.npz") for name in ("x", "y", "start"))
 
     def loss(weights: list[Any], batch: dict[str, Any], rng: Any) -> Any:
         scores = jax.nn.log_softmax(logits(job["layers"], weights, batch["x"]))
@@ -101,7 +101,7 @@ def serve(folder: Path, output: Path) -> None:
     key = jax.random.PRNGKey(0)
     clients = [
         (str(index).encode(), fedjax.ClientDataset({"x": x, "y": y}), key)
-        for index, (x, y) in enumerate(zip(data["x"], data["y"], strict=True))
+        for index, (x, y) in enumerate(zip(inputs.values(), labels.values(), strict=True))
     ]
     state = fed_avg.init([jnp.asarray(array) for array in start.values()])
     for _ in sys.stdin:

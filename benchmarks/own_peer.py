@@ -31,13 +31,15 @@ def on_plain_tff(loop: str, workload: Workload) -> Round:
     import tensorflow as tf
     import tensorflow_federated as tff
 
-    model, learning = workload.model, tff.learning
+    model = workload.model
+    data = workload.data()
+    learning = tff.learning
 
     def model_fn() -> Any:
         return learning.models.from_keras_model(
             tb.to_keras(model),
             tf.keras.losses.SparseCategoricalCrossentropy(workload.logits),
-            tuple(tf.TensorSpec([None, *it.shape[2:]], it.dtype) for it in workload.data()),
+            tuple(tf.TensorSpec([None, *it.shape[1:]], it.dtype) for it in data[0]),
             metrics=[tf.keras.metrics.SparseCategoricalAccuracy()],
         )
 
@@ -47,8 +49,7 @@ def on_plain_tff(loop: str, workload: Workload) -> Round:
         loop_implementation=learning.LoopImplementation[loop],
     )
     datasets = [
-        tf.data.Dataset.from_tensor_slices(client).batch(workload.batch_size)
-        for client in zip(*workload.data(), strict=True)
+        tf.data.Dataset.from_tensor_slices(client).batch(workload.batch_size) for client in data
     ]
     with tb.safe_runtime():
         start = learning.models.ModelWeights(ri.initial_weights(model).to_list(), [])

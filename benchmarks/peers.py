@@ -1,7 +1,7 @@
-"""One FedAvg round on refimpl, TFF and FedJAX, side by side, with a check that they agree.
+"""One FedAvg round on refimpl, TFF, FedJAX and pfl, side by side, with a check that they agree.
 
 Each contestant has a process of its own, and they take turns, so that a busy minute costs all
-alike. uv makes the environments for FedJAX and for the newest NumPy.
+alike. uv makes the environments for FedJAX, pfl and the newest NumPy.
 """
 
 import argparse
@@ -29,19 +29,15 @@ Command = list[str | Path]
 
 
 def contestants(python: str) -> dict[str, Command]:
-    apart: Command = ["uv", "run", "-q", "--no-project", "--no-config", "--isolated", "-p", python]
-    ours, here = HERE / "own_peer.py", sys.executable
+    apart: Command = ["uv", "run", "-q", "--no-project", "--no-config", "--isolated", "-p"]
+    ours = HERE / "own_peer.py"
+    here = sys.executable
+    quietly = ["python", "-Wignore"]
     return {
-        "newest NumPy": [*apart, "--with-editable", HERE.parent, "python", ours, "numpy"],
+        "newest NumPy": [*apart, python, "--with-editable", HERE.parent, "python", ours, "numpy"],
         "TFF's NumPy": [here, ours, "numpy"],
-        "FedJAX": [
-            *apart,
-            "--with",
-            "fedjax==0.0.17",
-            "python",
-            "-Wignore",
-            HERE / "fedjax_peer.py",
-        ],
+        "FedJAX": [*apart, python, "--with", "fedjax==0.0.17", *quietly, HERE / "fedjax_peer.py"],
+        "pfl": [*apart, here, "--with", "pfl[tf]==0.6.0", *quietly, HERE / "pfl_peer.py"],
         "TFF iterator": [here, ours, "DATASET_ITERATOR"],
         "TFF reduce": [here, ours, "DATASET_REDUCE"],
         "TffBackend": [here, ours, "TffBackend"],
@@ -103,9 +99,12 @@ def write_job(folder: Path, name: str, workload: Workload) -> ri.Weights:
     ]
     job = {"name": name, "layers": layers, "batch_size": workload.batch_size, "rate": RATE}
     job["l2"] = [it.regularizer.l2 if it.regularizer else 0 for it in parameters]
+    job["logits"] = workload.logits
     (folder / "job.json").write_text(json.dumps(job))
-    (x, y), start = workload.data(), ri.initial_weights(workload.model)
-    np.savez(folder / "data.npz", x=x, y=y)
+    for part, arrays in zip("xy", zip(*workload.data(), strict=True), strict=True):
+        np.savez(folder / f"{part}.npz", *arrays)
+    start = ri.initial_weights(workload.model)
+    ri.save_model(folder / "model.h5", workload.model, start)
     np.savez(folder / "start.npz", *start)
     return start
 

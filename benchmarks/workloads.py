@@ -18,6 +18,11 @@ class Workload:
     clients: int = 10
     examples: int = 100
     batch_size: int = 20
+    first_has: int | None = None  # examples, if not as many as the other clients
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.first_has or self.examples] + [self.examples] * (self.clients - 1)
 
     @property
     def logits(self) -> bool:
@@ -28,22 +33,24 @@ class Workload:
         loss = ri.SparseCategoricalCrossentropy(self.logits)
         return ri.FedAvg(self.model, ri.SGD(RATE), loss=loss)
 
-    def data(self) -> tuple[Array, Array]:
-        """Seeded noise, [clients, examples, ...]: a round's time does not depend on the values."""
+    def data(self) -> list[tuple[Array, Array]]:
+        """Each client's x and y. They are noise: a round's time does not depend on the values."""
         rng = np.random.default_rng(0)
-        shape = (self.clients, self.examples)
-        x = rng.random((*shape, *self.model.input_shape), np.float32)
+        rows = sum(self.sizes)
+        x = rng.random((rows, *self.model.input_shape), np.float32)
         if isinstance(first := self.model.layers[0], ri.Embedding):
             x = 1 + x * (first.input_dim - 2)  # 0 may be padding
         *steps, classes = self.model.output_shape
-        labels = rng.integers(classes, size=(*shape, *steps), dtype=np.int32)
-        return x.astype(self.model.input_dtype), labels
+        labels = rng.integers(classes, size=(rows, *steps), dtype=np.int32)
+        ends = np.cumsum(self.sizes)[:-1]
+        inputs = np.split(x.astype(self.model.input_dtype), ends)
+        return list(zip(inputs, np.split(labels, ends), strict=True))
 
     def cohort(self) -> list[list[tuple[Array, Array]]]:
-        starts, size = range(0, self.examples, self.batch_size), self.batch_size
+        size = self.batch_size
         return [
-            [(x[start : start + size], y[start : start + size]) for start in starts]
-            for x, y in zip(*self.data(), strict=True)
+            [(x[start : start + size], y[start : start + size]) for start in range(0, len(y), size)]
+            for x, y in self.data()
         ]
 
     def operations(self) -> int:
@@ -52,7 +59,7 @@ class Workload:
         kernels = [p for p in self.model.parameters if p.name.endswith("kernel")]
         forward = [2 * p.size * positions[p.layer] for p in kernels]
         # The first layer needs no gradient for its input.
-        return (3 * sum(forward) - forward[0]) * self.clients * self.examples
+        return (3 * sum(forward) - forward[0]) * sum(self.sizes)
 
 
 def conv(filters: int, strides: int = 1, padding: str = "same") -> ri.Conv2D:
@@ -78,4 +85,7 @@ WORKLOADS = {
     "tiny-clients": Workload(classifier(ri.Dense(32, "relu"), shape=(64,)), 300, 8, 4),
     "resnet18": Workload(zoo.cifar_resnet18(), 4, 40),
     "shakespeare": Workload(zoo.shakespeare_lstm(), 10, 16, 4),
+    "huge-client": Workload(zoo.story000(), 1, 1000),
+    "unequal": Workload(zoo.story000(), 10, 20, first_has=800),
+    "batch512": Workload(zoo.story000(), 2, 512, 512),
 }
