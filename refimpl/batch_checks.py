@@ -78,7 +78,7 @@ def read_batches(where: str, client: Any) -> Iterator[Batch]:
 
 def fields_of(x: Any) -> Mapping[Any, Array]:
     """An input's arrays by name. One that is a single array has the name None."""
-    return x if isinstance(x, Mapping) else {None: x}
+    return {None: x} if isinstance(x, np.ndarray) or not isinstance(x, Mapping) else x
 
 
 def map_inputs(function: Callable[[Array], Array], x: Any) -> Any:
@@ -221,6 +221,8 @@ def check_inputs(where: str, value: Any, model: Model) -> Any:
 
 def _output_shape(where: str, x: Any, model: Model) -> Shape:
     """Open lengths are known only now, and may be too short for a window or unequal at a merge."""
+    if isinstance(x, np.ndarray) and x.shape[1:] == model.input_shape:
+        return model.output_shape
     pairs = zip(model.inputs, fields_of(x).values(), strict=True)
     shapes = {each.name: array.shape[1:] for each, array in pairs}
     try:
@@ -231,6 +233,8 @@ def _output_shape(where: str, x: Any, model: Model) -> Shape:
 
 
 def _check_each_input(where: str, value: Any, model: Model) -> Any:
+    if isinstance(value, np.ndarray) and len(model.inputs) == 1:
+        return _check_input(where, value, model.inputs[0])
     given = {name: part for name, part in fields_of(value).items() if name != SAMPLE_WEIGHT}
     if len(model.inputs) == len(given) == 1:
         return _check_input(where, next(iter(given.values())), model.inputs[0])

@@ -13,7 +13,7 @@ import refimpl as ri
 from parity_tests import oracles, strategies
 from parity_tests.small import MSE, gradient
 from refimpl.descriptions.regularizers import L1L2
-from refimpl.engine.primitives import products
+from refimpl.engine.primitives import patches, products
 
 many = settings(max_examples=3 * settings().max_examples)
 
@@ -358,3 +358,29 @@ def test_a_product_in_pieces_equals_the_whole(first, second, cut, monkeypatch):
     out = np.zeros_like(a @ b)
     products.product(a, b, out)
     assert_allclose([products.product(a, b), out], [a @ b] * 2, rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("shape", [(1, 300, 500), (4, 30, 50), (4, 300, 500), (80, 300, 130)])
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_reused_matrix_multiplies_as_the_plain_one(shape, cut, monkeypatch):
+    monkeypatch.setattr(products, "_has_small_kernels", lambda: cut)
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=shape[:2]), rng.normal(size=shape[1:])
+    reused = products.ReusedMatrix(b)
+    assert_allclose(a @ reused, a @ b, rtol=0, atol=1e-11)
+    assert_allclose(a @ b @ reused.T, a @ b @ b.T, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("layer", [it for it in EACH_LAYER if type(it) is ri.Conv2D])
+def test_a_convolution_by_cells_equals_one_by_strips(layer, monkeypatch):
+    layer = dataclasses.replace(layer, trainable=True)
+    model = ri.Model([ri.Dense(128), layer, ri.Flatten(), ri.Dense(1)], (5, 6, 2), "float64")
+    recipe = ri.FedSGD(model, loss=MSE)
+    rng = np.random.default_rng(0)
+    problem = recipe, ri.initial_weights(model), strategies.random_batch(recipe, 3, rng)
+    with monkeypatch.context() as patched:
+        patched.setattr(patches, "Strips", None)
+        by_cells = update_from(*problem)
+    monkeypatch.setattr(patches, "Cells", patches.Strips)
+    for found, wanted in zip(by_cells.delta, update_from(*problem).delta, strict=True):
+        assert_allclose(found, wanted, rtol=0, atol=1e-12)

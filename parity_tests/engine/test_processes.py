@@ -131,6 +131,13 @@ def test_an_error_or_an_unfinished_round_leaves_the_next_one_right(workers):
     assert shared() == expected()
 
 
+@pytest.mark.parametrize("first", range(4))
+def test_the_first_bad_client_is_named_whoever_trains_it(workers, first):
+    bad = [(np.zeros((2, 8, 8, 1)), np.array([0, 10]))]
+    with pytest.raises(ri.InputError, match=f"client {first}, batch 0"):
+        shared(cohort=[*COHORT[:first], *[bad] * 8])
+
+
 def test_memory_does_not_grow_with_the_cohort(workers, monkeypatch):
     monkeypatch.setattr(sharing, "_MOST_CLIENTS_IN_A_TASK", 2)
     backend = ri.NumpyBackend(ri.FedAvg(line(inputs=20_000), loss=MSE), processes=3)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from refimpl.backend import Batch, ClientUpdate, Cohort, Evaluation, RoundResult, State
-from refimpl.batch_checks import check_batches, clients_of
+from refimpl.batch_checks import check_batches, clients_of, read_batches
 from refimpl.descriptions.aggregators import initial_estimates
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.model import Model
@@ -109,28 +109,31 @@ class NumpyBackend:
         self.layout = self.objective.layout
 
     def _checked(self, cohort: Cohort, state: State) -> tuple[runners.Clients, runners.Runner]:
-        """The clients, whose batches are checked as they are read, and a runner to suit them."""
+        """The clients, and a runner that checks their batches on whichever core they run."""
         model = self.recipe.model
         loss = self.recipe.loss
         if self.executor is not None:
             runner = runners.on_executor(self.executor)
         elif self.threads:
             runner = runners.on_threads(self.threads)
+        elif self.processes:
+            runner = runners.on_processes(self.processes)
         else:
-            runner = (
-                runners.on_processes(self.processes) if self.processes else default_runner(model)
-            )
-        checked = (
-            (client, in_memory(batches, check_batches(model, loss, client, batches)))
+            runner = default_runner(model)
+        clients: runners.Clients = (
+            (client, in_memory(batches, read_batches(f"client {client!r}", batches)))
             for client, batches in clients_of(cohort)
         )
         if isinstance(model, ExternalModel) and not model.roles_known:
             check_kind("state", state, (State,), "Pass backend.initialize(), or a result's .state.")
-            listed = {client: list(batches) for client, batches in checked}
+            listed = {it: list(check_batches(model, loss, it, batches)) for it, batches in clients}
             if found := first_batch(state.round, listed):
                 self._use(learn_roles(self.recipe, check_weights(model, state.weights), *found))
             return listed.items(), runner
-        return checked, runner
+        check = partial(check_batches, model, loss)
+        return clients, lambda work, shared, clients: runner(
+            partial(_on_checked, check, work), shared, clients
+        )
 
     def _pack(self, update: ClientUpdate) -> Upload:
         update = check_update(self.recipe, update)
@@ -143,6 +146,16 @@ def as_client_update(upload: Upload, layout: Layout) -> ClientUpdate:
     gradient = None if upload.gradient is None else layout.unpack(upload.gradient)
     delta = layout.unpack(upload.delta)
     return ClientUpdate(**vars(upload) | {"delta": delta, "gradient": gradient})
+
+
+def _on_checked(
+    check: Callable[[Hashable, Iterable[Batch]], Iterable[Batch]],
+    work: runners.Work[runners.Shared, runners.Result],
+    shared: runners.Shared,
+    client: Hashable,
+    batches: Iterable[Batch],
+) -> runners.Result:
+    return work(shared, client, check(client, batches))
 
 
 def _score_client(

@@ -7,6 +7,8 @@ import time
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from refimpl.backend import Batch
 from refimpl.batch_checks import fields_of
 from refimpl.descriptions.external import ExternalModel
@@ -83,20 +85,21 @@ def _suits_processes(model: Model, batches: Iterable[Batch]) -> bool:
     return is_small and isinstance(batches, list) and not is_in_a_pool
 
 
-def in_memory(given: object, checked: Iterator[Batch]) -> Iterable[Batch]:
-    """A client's `checked` batches as a list, which can go to a worker, if that costs little."""
+def in_memory(given: object, read: Iterator[Batch]) -> Iterable[Batch]:
+    """A client's batches as a list, which can go to a worker, if that costs little."""
     if not isinstance(given, Sequence):
-        return checked
-    first = list(itertools.islice(checked, 1))
+        return read
+    first = list(itertools.islice(read, 1))
     size = sum(part.nbytes for x, y in first for part in (*fields_of(x).values(), y))
-    batches = itertools.chain(first, checked)
+    batches = itertools.chain(first, read)
     return list(batches) if size * len(given) <= _MOST_BYTES_SENT else batches
 
 
 def threads_worth_using(model: Model, clients: list[tuple[Hashable, Iterable[Batch]]]) -> int:
     """Judged by the first batch of `clients`, unless that would use up an iterator."""
     batches = clients[0][1] if clients else None
-    rows = len(batches[0][1]) if batches and isinstance(batches, list) else _USUAL_BATCH
+    shape = np.shape(batches[0][1]) if batches and isinstance(batches, list) else ()
+    rows = shape[0] if shape else _USUAL_BATCH
     return usable_cores() if rows * multiplications(model) >= _WORTH_THREADS else 1
 
 

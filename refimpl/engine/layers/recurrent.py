@@ -20,7 +20,7 @@ from refimpl.engine.layers import Output, activations, branches
 from refimpl.engine.layers.branches import Memory
 from refimpl.engine.layers.dense import dense
 from refimpl.engine.layers.sequences import unmasked
-from refimpl.engine.primitives.products import product, sum_per_channel
+from refimpl.engine.primitives.products import ReusedMatrix, product, sum_per_channel
 from refimpl.weights import Array
 
 State = Sequence[Array]
@@ -28,38 +28,41 @@ Backward = Callable[[State], tuple[Array, State, list[tuple[Array, Array]]]]
 
 
 def lstm(
-    a: Array, state: State, kernel: Array, bias: Any, sigma: Any, tanh: Any
+    a: Array, state: State, kernel: ReusedMatrix, bias: Any, sigma: Any, tanh: Any
 ) -> tuple[State, Backward]:
     """Hochreiter and Schmidhuber 1997, with the forget gate of Gers et al. 2000.
 
     i, f, g, o = σ, σ, tanh, σ of the quarters of a + h·R;  c′ = f·c + i·g;  h′ = o·tanh(c′)
     """
     h, c = state
-    quarters = _split(a + product(h, kernel), 4)
-    gates = [each(z) for each, z in zip((sigma, sigma, tanh, sigma), quarters, strict=True)]
-    i, f, g, o = (gate[0] for gate in gates)
+    z = a + h @ kernel
+    third = np.s_[:, 2 * h.shape[1] : 3 * h.shape[1]]
+    gates, through_sigma, _ = sigma(z)  # one call on all four is quicker than three calls
+    i, f, _, o = _split(gates, 4)
+    g, through_g, _ = tanh(z[third])
     next_c = f * c + i * g
     shown, through_tanh, _ = tanh(next_c)
 
     def backward(dstate: State) -> tuple[Array, State, list[tuple[Array, Array]]]:
         dh, dc = dstate
         dc = dc + through_tanh(dh * o)
-        dgates = zip(gates, (dc * g, dc * c, dc * i, dh * shown), strict=True)
-        da = np.concatenate([gate[1](dgate) for gate, dgate in dgates], axis=1)
-        return da, (product(da, kernel.T), dc * f), [(h, da)]
+        dg = dc * i
+        da = through_sigma(np.concatenate([dc * g, dc * c, dg, dh * shown], axis=1))
+        da[third] = through_g(dg)
+        return da, (da @ kernel.T, dc * f), [(h, da)]
 
     return (o * shown, next_c), backward
 
 
 def gru(
-    a: Array, state: State, kernel: Array, bias: Any, sigma: Any, tanh: Any
+    a: Array, state: State, kernel: ReusedMatrix, bias: Any, sigma: Any, tanh: Any
 ) -> tuple[State, Backward]:
     """Keras's default, in which the reset gate acts after the product, which has a bias of its own.
 
     v = h·R + bias;  z = σ(a₁ + v₁);  r = σ(a₂ + v₂);  g = tanh(a₃ + r·v₃);  h′ = z·h + (1 − z)·g
     """
     (h,) = state
-    (a1, a2, a3), (v1, v2, v3) = _split(a, 3), _split(product(h, kernel) + bias, 3)
+    (a1, a2, a3), (v1, v2, v3) = _split(a, 3), _split(h @ kernel + bias, 3)
     z, through_z, _ = sigma(a1 + v1)
     r, through_r, _ = sigma(a2 + v2)
     g, through_g, _ = tanh(a3 + r * v3)
@@ -69,20 +72,20 @@ def gru(
         da3 = through_g(dh * (1 - z))
         da12 = through_z(dh * (h - g)), through_r(da3 * v3)
         dv = np.concatenate([*da12, da3 * r], axis=1)
-        return np.concatenate([*da12, da3], axis=1), (dh * z + product(dv, kernel.T),), [(h, dv)]
+        return np.concatenate([*da12, da3], axis=1), (dh * z + dv @ kernel.T,), [(h, dv)]
 
     return (z * h + (1 - z) * g,), backward
 
 
 def gru_reset_before(
-    a: Array, state: State, kernel: Array, bias: Any, sigma: Any, tanh: Any
+    a: Array, state: State, kernel: ReusedMatrix, bias: Any, sigma: Any, tanh: Any
 ) -> tuple[State, Backward]:
     """Cho et al. 2014, in which the reset gate acts first.
 
     z = σ(a₁ + h·R₁);  r = σ(a₂ + h·R₂);  g = tanh(a₃ + (r·h)·R₃);  h′ = z·h + (1 − z)·g
     """
     (h,) = state
-    (a1, a2, a3), (r1, r2, r3) = _split(a, 3), _split(kernel, 3)
+    (a1, a2, a3), (r1, r2, r3) = _split(a, 3), _split(kernel.matrix, 3)
     z, through_z, _ = sigma(a1 + h @ r1)
     r, through_r, _ = sigma(a2 + h @ r2)
     g, through_g, _ = tanh(a3 + (r * h) @ r3)
@@ -128,10 +131,11 @@ def run_over_steps(
     state: State = [np.zeros((len(x), layer.units), x.dtype)] * (
         2 if isinstance(layer, LSTM) else 1
     )
+    reused = ReusedMatrix(recurrent_kernel)
     outputs = []
     tape = []
     for a, is_real in zip(inputs, real, strict=True):
-        stepped, backward = cell(a, state, recurrent_kernel, biases[1], *functions)
+        stepped, backward = cell(a, state, reused, biases[1], *functions)
         state = _where(is_real, stepped, state)  # padding leaves the state as it was
         outputs.append(state[0])
         tape.append(backward)

@@ -85,9 +85,9 @@ class Windows:
         return padded
 
 
-def filled(like: Array, size: tuple[int, ...], value: float = 0.0) -> Array:
-    """New images of `size`, with the batch, channels and dtype of `like`."""
-    return batch_first(np.full((*size, len(like), like.shape[-1]), value, like.dtype))
+def filled(like: Array, size: tuple[int, ...], value: float = 0.0, channels: int = 0) -> Array:
+    """New images of `size`, with the batch, dtype and, by default, channels of `like`."""
+    return batch_first(np.full((*size, len(like), channels or like.shape[-1]), value, like.dtype))
 
 
 def batch_first(x: Array) -> Array:

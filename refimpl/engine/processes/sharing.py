@@ -23,6 +23,7 @@ _MOST_CLIENTS_IN_A_TASK = 64
 class _Task:
     clients: list[Client]
     results: list[Any] | None = None
+    error: Exception | None = None  # it waits its turn, so that the first bad client is named
 
     @property
     def can_travel(self) -> bool:
@@ -56,7 +57,10 @@ class Sharing:
         try:
             while self._step():
                 while self.in_order and self.in_order[0].results is not None:
-                    yield from self.in_order.popleft().results or ()
+                    task = self.in_order.popleft()
+                    yield from task.results or ()
+                    if task.error:
+                        raise task.error
         finally:
             if self.sent:  # an error, or results that nobody wants
                 self.pool.stop()
@@ -126,8 +130,12 @@ class Sharing:
 
     def _do(self, task: _Task) -> None:
         began = time.perf_counter()
+        task.results = []
         with engine_settings(), self.pool.busy.training():
-            task.results = [self.work(self.shared, *client) for client in task.clients]
+            try:
+                task.results.extend(self.work(self.shared, *client) for client in task.clients)
+            except Exception as error:
+                task.error = error
         if task.batches:
             self.seconds_per_batch = (time.perf_counter() - began) / task.batches
         task.clients = []
