@@ -8,6 +8,7 @@ import pytest
 import refimpl as ri
 from parity_tests import strategies
 from parity_tests.live import agreement
+from parity_tests.small import digits_cohort
 
 
 def transposing(step):
@@ -116,3 +117,21 @@ def test_rmsprop_magnifies_the_float32_rounding_of_a_gradient_that_nearly_cancel
         found.append(agreement.compare(example, tb.TffBackend(recipe)))
     assert max(each.largest_gap for each in found) > 1e-5
     assert "mismatch" not in {each.verdict for each in found}
+
+
+@pytest.mark.tff
+def test_keras_normalizes_a_lone_value_to_rounding_and_not_to_zero():
+    import tff_backend as tb
+
+    layers = [ri.Conv2D(1, 3), ri.LayerNormalization(epsilon=1e-6), ri.Flatten()]
+    recipe = ri.FedAvg(ri.Model([*layers, ri.Dense(10, "softmax")], (8, 8, 1)), ri.SGD(0.1))
+    backend = tb.TffBackend(recipe)
+    state = backend.initialize()
+    trace = ri.Trace(state.weights, recipe)
+    cohort = digits_cohort((40, 13, 25), 8)
+    for _ in range(3):
+        state = backend.next(state, cohort).state
+        trace.add(cohort, state.weights)
+    assert ri.check(trace).verdict == "consistent"
+    faster = dataclasses.replace(recipe, client_optimizer=ri.SGD(0.101))
+    assert ri.check(trace, faster).verdict == "mismatch"

@@ -143,7 +143,7 @@ def _with_rounding_errors(noise: _Noise, steps: Sequence[Step]) -> list[Step]:
     below = next((i for i, step in enumerate(steps) if step.layer is last), 0)
     return [
         replace(step, function=partial(_noisy, step, noise, index < below))
-        if step.weights
+        if step.weights or "epsilon" in step.settings
         else step
         for index, step in enumerate(steps)
     ]
@@ -161,6 +161,9 @@ def _noisy(
     y, backward, gradient = step.function(x, *weights, **settings)
     is_batch_norm = "decay" in settings
     is_small = y.size <= tolerances.SMALL_OUTPUT
+    if (epsilon := step.settings.get("epsilon")) and not y.any():
+        # A value that is its own mean gives 0. Keras takes x/√ε + (β − x/√ε), which rounds.
+        y = x * (noise.factors(x, tolerances.OUTPUT_NOISE_ULPS) - 1) / math.sqrt(epsilon)
     if is_batch_norm:
         # y is standardized, so errors in the mean and variance shift and scale it.
         ulps = tolerances.BATCH_NORM_NOISE_ULPS * math.sqrt(y.size / y.shape[-1])
