@@ -1,4 +1,4 @@
-"""FedAvg in pure NumPy, proven against TensorFlow Federated. The public list is __init__.pyi."""
+"""FedAvg in pure NumPy, tested against TensorFlow Federated. The public list is __init__.pyi."""
 
 import lazy_loader
 

@@ -44,6 +44,12 @@ class ClientUpdate(Displayed):
 
 @dataclass(frozen=True)
 class RoundResult(Displayed):
+    """The server's next `state`, with the round's training metrics and learning rates.
+
+    `dropped` lists the clients whose delta was not finite, and `empty` those without examples.
+    A round is `rejected` if it had no finite update; its weights are then unchanged.
+    """
+
     state: State
     metrics: Metrics  # from training: each batch is scored just before its own step
     client_learning_rate: float | None  # the first batch's under PerBatch; None for FedSGD
@@ -63,6 +69,8 @@ class Evaluation(Displayed):
 
 
 class Backend(Protocol):
+    """The methods that `NumpyBackend` and `TffBackend` share."""
+
     recipe: Recipe
 
     def initialize(self, weights: WeightsLike | None = None) -> State:
@@ -78,4 +86,4 @@ class Backend(Protocol):
         """The second half: aggregate the updates and take the server's step."""
 
     def evaluate(self, weights: WeightsLike, cohort: Cohort) -> Evaluation:
-        """Federated evaluation."""
+        """Scores fixed weights on the cohort in inference mode, pooled and for each client."""

@@ -46,16 +46,18 @@ class Merge(Layer):
 
 
 @dataclass(frozen=True)
-class Add(Merge): ...
+class Add(Merge):
+    """The sum of two or more `inputs`."""
 
 
 @dataclass(frozen=True)
-class Multiply(Merge): ...
+class Multiply(Merge):
+    """The elementwise product of two or more `inputs`."""
 
 
 @dataclass(frozen=True)
 class Concatenate(Merge):
-    """`axis` counts the batch as 0, as in Keras."""
+    """Joins its `inputs` along `axis`, which counts the batch as 0, as in Keras."""
 
     axis: int = -1
 

@@ -28,11 +28,15 @@ class _Initializer(Description):
 
 @dataclass(frozen=True)
 class Constant(_Initializer):
+    """The same value everywhere."""
+
     value: float = 0.0
 
 
 @dataclass(frozen=True)
 class RandomUniform(_Initializer):
+    """A uniform distribution from `minval` to `maxval`."""
+
     minval: float = -0.05
     maxval: float = 0.05
     seed: int | None = None
@@ -40,6 +44,8 @@ class RandomUniform(_Initializer):
 
 @dataclass(frozen=True)
 class RandomNormal(_Initializer):
+    """A normal distribution."""
+
     mean: float = 0.0
     stddev: float = 0.05
     seed: int | None = None

@@ -139,6 +139,8 @@ def kernel_and_bias(kernel: Shape, use_bias: bool) -> dict[str, Shape]:
 
 @dataclass(frozen=True)
 class Dense(Affine):
+    """A fully connected layer on the last axis: activation(x·kernel + bias)."""
+
     units: int
     activation: str | None = None
     use_bias: bool = True
@@ -167,6 +169,8 @@ def _kernel_positions(layer: Any, shape: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Conv2D(Affine):
+    """A convolution over images of shape (height, width, channels)."""
+
     filters: int
     kernel_size: Size
     strides: Size = (1, 1)
@@ -191,7 +195,7 @@ class Conv2D(Affine):
 
 @dataclass(frozen=True)
 class DepthwiseConv2D(Layer):
-    """Each channel has `depth_multiplier` filters of its own."""
+    """A convolution in which each channel has `depth_multiplier` filters of its own."""
 
     kernel_size: Size
     strides: Size = (1, 1)
@@ -240,11 +244,13 @@ class _Pooling(Layer):
 
 
 @dataclass(frozen=True)
-class MaxPooling2D(_Pooling): ...
+class MaxPooling2D(_Pooling):
+    """The largest value in each window of an image, for each channel."""
 
 
 @dataclass(frozen=True)
-class AveragePooling2D(_Pooling): ...
+class AveragePooling2D(_Pooling):
+    """The mean of each window of an image, for each channel."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,11 +265,13 @@ class GlobalPooling(Layer):
 
 
 @dataclass(frozen=True)
-class GlobalAveragePooling2D(GlobalPooling): ...
+class GlobalAveragePooling2D(GlobalPooling):
+    """Each channel's mean over the whole image."""
 
 
 @dataclass(frozen=True)
-class GlobalMaxPooling2D(GlobalPooling): ...
+class GlobalMaxPooling2D(GlobalPooling):
+    """Each channel's largest value in the whole image."""
 
 
 def _borders(where: str, value: Any) -> tuple[tuple[int, ...], ...]:
@@ -279,6 +287,8 @@ def _borders(where: str, value: Any) -> tuple[tuple[int, ...], ...]:
 
 @dataclass(frozen=True)
 class ZeroPadding2D(Layer):
+    """Adds rows and columns of zeros around an image."""
+
     padding: Any = (1, 1)
 
     checks = {**Layer.checks, "padding": _borders}
@@ -291,12 +301,16 @@ class ZeroPadding2D(Layer):
 
 @dataclass(frozen=True)
 class Flatten(Layer):
+    """Turns each example into one row of values."""
+
     def output_shape(self, shape: Shape) -> Shape:
         return (math.prod(fixed(str(self.name), shape)),)
 
 
 @dataclass(frozen=True)
 class Reshape(Layer):
+    """Gives each example the shape `target_shape`, in which one size may be -1."""
+
     target_shape: Shape
 
     def output_shape(self, shape: Shape) -> Shape:
@@ -305,16 +319,22 @@ class Reshape(Layer):
 
 @dataclass(frozen=True)
 class Activation(_SameShape):
+    """Applies an activation by name, such as "relu"."""
+
     activation: str
 
 
 @dataclass(frozen=True)
 class Softmax(_SameShape):
+    """Turns the last axis into probabilities."""
+
     mask = "refuses"
 
 
 @dataclass(frozen=True)
 class ReLU(_SameShape):
+    """max(x, 0), with an optional cap, negative slope and threshold."""
+
     max_value: float | None = None
     negative_slope: float = 0.0
     threshold: float = 0.0
@@ -322,11 +342,15 @@ class ReLU(_SameShape):
 
 @dataclass(frozen=True)
 class LeakyReLU(_SameShape):
+    """x where x is positive, and alpha·x elsewhere."""
+
     alpha: float = 0.3
 
 
 @dataclass(frozen=True)
 class Rescaling(_SameShape):
+    """x·scale + offset."""
+
     scale: float
     offset: float = 0.0
 
@@ -364,7 +388,10 @@ class Normalization(_SameShape):
 
 @dataclass(frozen=True)
 class Dropout(_SameShape):
-    """With a `seed`, TFF's masks: the same for every client and round. Without, fresh ones."""
+    """Zeroes a random share `rate` of its inputs in training, and scales up the rest.
+
+    With a `seed` it draws TFF's masks, which repeat for every client and round.
+    """
 
     rate: float
     _: KW_ONLY
@@ -390,7 +417,9 @@ class NormalizationLayer(_SameShape):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchNormalization(NormalizationLayer):
-    """`training=False` is Keras's `layer(x, training=False)`: gamma and beta still learn, but the
+    """Normalizes each channel over the batch, and keeps moving statistics for inference.
+
+    `training=False` is Keras's `layer(x, training=False)`: gamma and beta still learn, but the
     moving statistics stand in for the batch's, and stay as they are.
     """
 
@@ -409,12 +438,13 @@ class BatchNormalization(NormalizationLayer):
 
 
 @dataclass(frozen=True)
-class LayerNormalization(NormalizationLayer): ...
+class LayerNormalization(NormalizationLayer):
+    """Normalizes each example over its last axis."""
 
 
 @dataclass(frozen=True)
 class GroupNormalization(NormalizationLayer):
-    """`groups=-1` gives each channel a group of its own."""
+    """Normalizes each example within groups of channels. `groups=-1` gives each channel a group."""
 
     groups: int = 32
 
@@ -429,7 +459,10 @@ class GroupNormalization(NormalizationLayer):
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """With `mask_zero`, token 0 is padding, which recurrent layers and averages over steps skip."""
+    """Looks up a learned vector for each token.
+
+    With `mask_zero`, token 0 is padding, which recurrent layers and averages over steps skip.
+    """
 
     input_dim: int
     output_dim: int

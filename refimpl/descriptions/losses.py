@@ -97,11 +97,13 @@ class Regression(_Loss):
 
 
 @dataclass(frozen=True)
-class MeanSquaredError(Regression): ...
+class MeanSquaredError(Regression):
+    """The mean of (output − target)², for regression."""
 
 
 @dataclass(frozen=True)
-class MeanAbsoluteError(Regression): ...
+class MeanAbsoluteError(Regression):
+    """The mean absolute difference between output and target, for regression."""
 
 
 Loss = (

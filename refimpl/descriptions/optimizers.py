@@ -33,7 +33,10 @@ class _Optimizer(Description):
 
 @dataclass(frozen=True)
 class SGD(_Optimizer):
-    """TFF's has no `nesterov` or `weight_decay`; these are PyTorch's."""
+    """Gradient descent, with optional momentum.
+
+    `nesterov` and `weight_decay` follow PyTorch's formulas, since TFF's SGD has neither.
+    """
 
     learning_rate: Rate | PerBatch = 0.01
     momentum: float | None = None
@@ -62,16 +65,21 @@ class _Moments(_Optimizer):
 
 
 @dataclass(frozen=True)
-class Adam(_Moments): ...
+class Adam(_Moments):
+    """Steps by the gradient's running mean over its root mean square (Kingma and Ba 2015)."""
 
 
 @dataclass(frozen=True)
 class AdamW(_Moments):
+    """Adam with weight decay applied directly to the weights (Loshchilov and Hutter 2019)."""
+
     weight_decay: float = 0.004
 
 
 @dataclass(frozen=True)
 class Yogi(_Moments):
+    """Adam with an additive update of the second moment (Zaheer et al. 2018)."""
+
     epsilon: float = 1e-3
     initial_preconditioner_value: float = 1e-6
 
@@ -82,6 +90,8 @@ class Yogi(_Moments):
 
 @dataclass(frozen=True)
 class Adagrad(_Optimizer):
+    """Divides the gradient by the root of the sum of its past squares (Duchi et al. 2011)."""
+
     initial_preconditioner_value: float = 0.1
     epsilon: float = 1e-7
 
@@ -92,6 +102,8 @@ class Adagrad(_Optimizer):
 
 @dataclass(frozen=True)
 class RMSprop(_Optimizer):
+    """Divides the gradient by the root of a running mean of its squares."""
+
     decay: float = 0.9
     epsilon: float = 1e-7
 

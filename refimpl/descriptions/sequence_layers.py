@@ -44,7 +44,7 @@ def _steps(layer: Layer, shape: Shape) -> int | None:
 
 @dataclass(frozen=True)
 class Conv1D(Affine):
-    """With `padding="causal"`, an output depends on no later step."""
+    """A convolution over a sequence. With `padding="causal"`, no output sees a later step."""
 
     filters: int
     kernel_size: int
@@ -90,21 +90,27 @@ class _Pooling1D(Layer):
 
 
 @dataclass(frozen=True)
-class MaxPooling1D(_Pooling1D): ...
+class MaxPooling1D(_Pooling1D):
+    """The largest value in each window of a sequence, for each channel."""
 
 
 @dataclass(frozen=True)
-class AveragePooling1D(_Pooling1D): ...
+class AveragePooling1D(_Pooling1D):
+    """The mean of each window of a sequence, for each channel."""
 
 
 @dataclass(frozen=True)
 class GlobalAveragePooling1D(GlobalPooling):
+    """Each channel's mean over all steps that are not masked."""
+
     axes = "steps", "channels"
     mask = "uses"
 
 
 @dataclass(frozen=True)
 class GlobalMaxPooling1D(GlobalPooling):
+    """Each channel's largest value over all steps."""
+
     axes = "steps", "channels"
 
 
@@ -148,7 +154,7 @@ class Recurrent(Affine):
 
 @dataclass(frozen=True)
 class LSTM(Recurrent):
-    """Its arrays hold the input, forget, candidate and output gates, in that order."""
+    """Long short-term memory. Its gates are in the order input, forget, candidate, output."""
 
     _: KW_ONLY
     unit_forget_bias: bool = True
@@ -158,7 +164,7 @@ class LSTM(Recurrent):
 
 @dataclass(frozen=True)
 class GRU(Recurrent):
-    """Its arrays hold the update, reset and candidate gates, in that order."""
+    """A gated recurrent unit. Its gates are in the order update, reset, candidate."""
 
     _: KW_ONLY
     reset_after: bool = True

@@ -24,7 +24,9 @@ Deltas = Iterable[WeightsLike | ClientUpdate] | Mapping[Any, WeightsLike | Clien
 
 
 class Trace(Record):
-    """Copies all that it is given, so later changes to your arrays cannot reach it.
+    """The record of a run, for `check`: its starting weights, then each round's input and result.
+
+    It copies all that it is given, so later changes to your arrays cannot reach it.
 
     Weights may come in any form that `diff` takes. A trace that begins late needs the server's
     `state`, refimpl's or TFF's, if that holds more than weights. It may come as `initial_weights`.
@@ -141,6 +143,7 @@ class Trace(Record):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
+        """Reads a file that `save` wrote."""
         record = read_trace(path)
         trace = cls(record.initial_weights, first_round=record.first_round)
         vars(trace).update(vars(record))
