@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+import refimpl
 from parity_tests.printed import agrees
 from refimpl.cli.main import main
 
@@ -126,11 +127,43 @@ def test_only_elisions_last_digits_and_marked_numbers_may_differ(shown, printed,
     assert agrees(shown, printed) == same
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(encoding="utf-8"), flags=re.S)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def broken_links(page):
+    text = re.sub(r"`.*?`", "", prose(page), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_broken_link_is_found(tmp_path):
+    text = "# TFF's `check`\n[a](#tffs-check) [b](page.md#other) [c](other.md)"
+    (page := tmp_path / "page.md").write_text(text, encoding="utf-8")
+    assert list(broken_links(page)) == ["page.md#other", "other.md#"]
+
+
+def test_the_front_page_lists_every_page():
+    listed = re.findall(r"^- \[.+?\]\((.+?)\)", prose(ROOT / "docs/index.md"), re.M)
+    assert sorted([*listed, "index.md"]) == sorted(page.name for page in PAGES[1:])
+
+
+def test_every_public_name_has_a_docstring_for_the_reference():
+    docstrings = {name: getattr(refimpl, name).__doc__ for name in refimpl.__all__}
+    # A dataclass without one is given its signature.
+    assert [name for name, doc in docstrings.items() if not doc or doc.startswith(f"{name}(")] == []
 
 
 def test_docstring_examples_hold():
