@@ -6,6 +6,7 @@ load_tff()
 
 from tff_backend.backend import TffBackend  # noqa: E402
 from tff_backend.checking.check import check  # noqa: E402
+from tff_backend.checkpoints import load_weights  # noqa: E402
 from tff_backend.datasets import to_batches, to_clients, to_examples  # noqa: E402
 from tff_backend.from_keras import from_keras, from_keras_optimizer  # noqa: E402
 from tff_backend.inspection.doctor import doctor  # noqa: E402
@@ -22,6 +23,7 @@ __all__ = [
     "doctor",
     "from_keras",
     "from_keras_optimizer",
+    "load_weights",
     "probe",
     "record",
     "safe_runtime",

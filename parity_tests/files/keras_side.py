@@ -369,6 +369,21 @@ def save_applications(folder, size=32):
         np.savez(folder / f"{name}.npz", x=x, y=model.predict_on_batch(x))
 
 
+def save_shards(folder):
+    """Keras 3 only. The shards are so small that some layers lie in two."""
+    for build in (twelve_alike, nested, towers):
+        model = build()
+        rng = np.random.default_rng(0)
+        model.set_weights([rng.uniform(0.5, 1, it.shape) for it in model.get_weights()])
+        model.compile("adam", "mse")
+        model.optimizer.build(model.trainable_variables)
+        largest = max(array.nbytes for array in model.get_weights())
+        model.save(folder / f"{build.__name__}.keras")
+        model.save_weights(
+            folder / f"{build.__name__}.weights.json", max_shard_size=largest / 2**30
+        )
+
+
 def run(folder):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

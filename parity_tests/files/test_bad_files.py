@@ -90,8 +90,8 @@ HUGE = {"w": {"dtype": "F32", "shape": [10**11], "data_offsets": [0, 4 * 10**11]
 BAD = {
     "page.h5": (b"<!DOCTYPE html><html>", "starts with b'<!DOCTYPE"),
     "pointer.keras": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "pickled.npz": (pickle.dumps([np.ones(2)]), "numpy.savez('weights.npz'"),
-    "torch.pt": (zipped({"archive/data.pkl": b""}), "safetensors.torch.save_file"),
+    "pickled.npz": (pickle.dumps([np.ones(2)]), "got a pickle"),
+    "torch.pt": (zipped({"archive/data.pkl": b""}), "got a PyTorch pickle"),
     "objects.npz": (zipped({"a.npy": npy_header((1,), "|O")}), "pickled Python objects"),
     "objects.npy": (npy_header((1,), "|O"), "pickled Python objects"),
     "text.npy": (npy_header((1,), "<U1") + bytes(4), "expected numbers"),
@@ -117,7 +117,7 @@ def test_a_wrong_file_is_named_for_what_it_is(tmp_path, name):
 
 def test_a_missing_file_and_a_folder_are_refused(tmp_path):
     assert "no such file" in refusal(tmp_path / "net.h5")
-    assert "SavedModel" in refusal(tmp_path)
+    assert "got a folder" in refusal(tmp_path)
 
 
 def test_an_archive_that_unpacks_too_far_is_refused(tmp_path, monkeypatch):

@@ -3,7 +3,8 @@
 import contextlib
 import io
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ def open_hdf5(path: FilePath, content: bytes | None = None) -> Iterator[dict[str
         yield nodes
 
 
-def read_datasets(path: FilePath, datasets: Mapping[str, Any]) -> dict[str, Array]:
+def read_datasets(
+    path: FilePath, datasets: Mapping[str, Any], shards: Sequence[Path] = ()
+) -> dict[str, Array]:
     claimed = 0
     for name, dataset in datasets.items():
         where = f"{path}, {name}"
@@ -36,7 +39,7 @@ def read_datasets(path: FilePath, datasets: Mapping[str, Any]) -> dict[str, Arra
             raise InputError(where, "numbers", f"dtype {dataset.dtype}", hint)
         values = max(math.prod(dataset.shape), math.prod(dataset.chunks or ()))
         claimed += values * dataset.dtype.itemsize
-    check_unpacked_size(path, claimed)
+    check_unpacked_size(path, claimed, shards)
     for name, dataset in datasets.items():
         if not _is_written(dataset):  # HDF5 would fill in zeros
             hint = "Saving was interrupted; save the model again."

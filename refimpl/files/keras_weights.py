@@ -3,6 +3,8 @@
 import collections
 import itertools
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from refimpl.errors import InputError
@@ -50,7 +52,9 @@ class Place(NamedTuple):
     settings: dict[str, Any]
 
 
-def read_keras_weights(path: FilePath, nodes: dict[str, Any], config: Entry | None) -> WeightSet:
+def read_keras_weights(
+    path: FilePath, nodes: dict[str, Any], config: Entry | None, shards: Sequence[Path] = ()
+) -> WeightSet:
     """`config` supplies the order and the names where the layout itself does not keep them."""
     is_keras_2 = any(name.startswith(KERAS_2_LAYERS) for name in nodes)
     places = layer_places(config, counts_repeats=not is_keras_2) if config else []
@@ -65,7 +69,7 @@ def read_keras_weights(path: FilePath, nodes: dict[str, Any], config: Entry | No
         found = f"an HDF5 file with {[name for name in nodes if name and '/' not in name][:5]}"
         raise InputError(str(path), "Keras's weights", found, "Check that it is the right file.")
     return WeightSet(
-        read_datasets(path, datasets),
+        read_datasets(path, datasets, shards),
         "layers" if ordered else "none",
         numbers_give_order=False,
         branches=bool(config and branches(config)),

@@ -21,14 +21,10 @@ from refimpl.files.reading import (
     read_json_member,
     read_member,
 )
+from refimpl.files.refusals import FORMATS, refuse_foreign
 from refimpl.files.safetensors_format import read_safetensors
+from refimpl.files.shards import indexes_in, read_shards
 from refimpl.weight_reading.holders import WeightSet, with_positions_read
-
-_FORMATS = "a .keras, .h5, .json, .npz or .safetensors file, or a checkpoint"
-_CONVERT = "Loading it could run code. If you trust it, convert it where it was made: "
-_FROM_PICKLE = _CONVERT + "numpy.savez('weights.npz', *pickle.load(open(path, 'rb')))."
-_FROM_TORCH = _CONVERT + "safetensors.torch.save_file(torch.load(path), 'weights.safetensors')."
-_FROM_FOLDER = "Save a SavedModel or a TensorFlow checkpoint as one file: model.save('net.h5')."
 
 
 def read_model_file(path: FilePath, config: Entry | None = None) -> WeightSet:
@@ -44,8 +40,12 @@ def read_model_file(path: FilePath, config: Entry | None = None) -> WeightSet:
 
 
 def _read_by_content(path: FilePath, config: Entry | None) -> WeightSet:
+    if len(indexes := indexes_in(path)) == 1:
+        path = indexes[0]
+    refuse_foreign(path)
     if Path(path).is_dir():
-        raise InputError(str(path), _FORMATS, "a folder", _FROM_FOLDER)
+        hint = "Pass one of its files. A folder is read only if it has one index of shards."
+        raise InputError(str(path), FORMATS, "a folder", hint)
     match found := looks_like(path):
         case "an HDF5 file":
             return _read_hdf5(path, config)
@@ -55,16 +55,15 @@ def _read_by_content(path: FilePath, config: Entry | None) -> WeightSet:
             return read_safetensors(path)
         case "a .npy array":
             return WeightSet({Path(path).stem: read_npy(path)}, "saved")
-        case "a pickle":
-            raise InputError(str(path), _FORMATS, found, _FROM_PICKLE)
     if found == "a JSON document" or (
         Path(path).suffix.lower() == ".json" and "empty" not in found
     ):
         check_json_size(str(path), Path(path).stat().st_size)
-        return WeightSet(
-            {}, "none", architecture=_config(path, parse_json(str(path), Path(path).read_bytes()))
-        )
-    raise InputError(str(path), _FORMATS, found, "Check that it is the right file, and whole.")
+        content = parse_json(str(path), Path(path).read_bytes())
+        if isinstance(content, dict) and "weight_map" in content:
+            return read_shards(path, content["weight_map"], config)
+        return WeightSet({}, "none", architecture=_config(path, content))
+    raise InputError(str(path), FORMATS, found, "Check that it is the right file, and whole.")
 
 
 def _read_hdf5(path: FilePath, config: Entry | None) -> WeightSet:
@@ -87,8 +86,6 @@ def _read_zip(path: FilePath) -> WeightSet:
             config[MARKS_SHARING] = True
             with open_hdf5(path, read_member(archive, "model.weights.h5")) as nodes:
                 return replace(read_keras_weights(path, nodes, config), architecture=config)
-    if any(name.endswith("data.pkl") for name in members):
-        raise InputError(str(path), _FORMATS, "a PyTorch pickle", _FROM_TORCH)
     if HEADER in members:
         saved = load_checkpoint(path)
         model = saved.recipe.model if isinstance(saved.recipe.model, Model) else None

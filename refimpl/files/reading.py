@@ -3,9 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
     **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
 }
+_ONNX_START = re.compile(rb"\x08[\x03-\x1f][\x12\x3a]")  # its version, then its producer or graph
 # What zipfile, NumPy, json and h5py raise on bytes that they cannot follow.
 _BAD_BYTES = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
 # What following a JSON document raises when a part is missing or of another type.
@@ -45,6 +47,8 @@ def looks_like(path: FilePath) -> str:
         return "an empty file"
     if start[4:10] == b'\0\0\0\0{"':  # the length of a JSON header, then the header
         return "a safetensors file"
+    if _ONNX_START.match(start):
+        return "an ONNX model"
     known = (name for signature, name in _SIGNATURES.items() if start.startswith(signature))
     return next(known, f"a file that starts with {start[:16]!r}")
 
@@ -55,8 +59,9 @@ def check_format(path: FilePath, expected: str, hint: str) -> None:
         raise InputError(str(path), expected, found, hint)
 
 
-def check_unpacked_size(path: FilePath, claimed: int) -> None:
-    size = Path(path).stat().st_size
+def check_unpacked_size(path: FilePath, claimed: int, shards: Sequence[Path] = ()) -> None:
+    """`shards` are the files that hold the content, if `path` only lists them."""
+    size = sum(Path(file).stat().st_size for file in shards or [path])
     if claimed > (limit := max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * size)):
         raise InputError(
             str(path),
