@@ -46,8 +46,9 @@ class TrimmedMean(_Aggregator):
 
 @dataclass(frozen=True)
 class AdaptiveNorm(Description):
-    """A bound of estimate · multiplier + increment, whose estimate tracks a quantile of the norms.
+    """A bound on clients' norms that adapts from round to round.
 
+    The bound is estimate · multiplier + increment, and the estimate tracks `target_quantile`.
     This is TFF's `PrivateQuantileEstimationProcess.no_noise` (Andrew et al. 2021).
     """
 
@@ -109,7 +110,7 @@ class GaussianDP(Bounded):
 
     The noise on the sum has the deviation `noise_multiplier` · `clip`. An adaptive `clip` follows a
     count with noise of its own, `clipped_count_stddev`, by default 5% of `clients_per_round`.
-    Noise comes from the system's entropy unless there is a `seed`, which no file or page is given.
+    Noise comes from the system's entropy unless there is a `seed`. The seed is never saved.
     """
 
     noise_multiplier: float

@@ -16,10 +16,12 @@ CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions(Description):
-    """Where one is None, backends follow TFF's, and `check` accepts any and says which it saw.
+    """Which framework's formulas a run follows, where correct frameworks differ.
 
-    `variance` is the one that BatchNorm tracks. `probabilities` is whether a cross-entropy clips
-    them. `count` is a client's: the examples that it has seen over all epochs, or its dataset's.
+    If a field is None, backends follow TFF, and `check` accepts any choice and says which it saw.
+    `variance` is the variance that BatchNorm tracks. `probabilities` is whether a cross-entropy
+    clips them. `count` is whether a client counts by its examples over all epochs, or by the
+    length of its dataset.
     """
 
     client_optimizer: str | None = None

@@ -31,8 +31,9 @@ class BatchResult:
 
 
 class ExternalModel:
-    """`gradient(weights, x, y)` gives an array for each of `weights`, or None if it is not trained.
+    """A model of any architecture, whose gradients come from your own code.
 
+    `gradient(weights, x, y)` gives an array for each of `weights`, or None if it is not trained.
     It gets NumPy arrays in the order, layout and nesting of `weights`, which are also the default
     start. `x` is an array or a mapping of arrays. A model that carries a state from batch to batch
     passes `reset`, which is called before each client. `roles` says of each array whether it is

@@ -39,11 +39,12 @@ def check(
     strict: bool = False,
     thorough: bool = False,
 ) -> CheckReport:
-    """Replays each round from the recorded weights. A cause is named only if it removes the gap.
+    """Says whether a recorded run followed its recipe and, if not, why.
 
+    It replays each round from the recorded weights, and names a cause only if it removes the gap.
     `recipe` says what the run was meant to do; by default it is the trace's own. `start_weights`
     are those that it was meant to begin with. A `probe`, such as `tff_backend.probe(keras_model)`,
-    narrows a gap to a layer. `strict` forgives float64 nothing, not even float32 hyperparameters.
+    narrows a gap to a layer. `strict` holds float64 to 1e-12, with no unstated conventions.
     `thorough` lets the search for causes take as long as it needs.
 
     >>> import refimpl as ri
