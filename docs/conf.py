@@ -9,7 +9,6 @@ project = html_title = "refimpl"
 extensions = [
     "myst_parser",
     "sphinx.ext.autodoc",
-    "sphinx_click",
     "generated_pages",
     "source_links",
     "self_contained",

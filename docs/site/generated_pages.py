@@ -11,9 +11,11 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
+import click
 from sphinx.application import Sphinx
 
 import refimpl
+from refimpl.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 # A public name goes to the first section whose pattern is found in the name of its module.
@@ -44,7 +46,7 @@ def navigation(front_page: str) -> Iterator[str]:
 
 def python_reference() -> Iterator[str]:
     names: dict[str, list[str]] = {title: [] for title in SECTIONS}
-    for name in refimpl.__all__:
+    for name in sorted(refimpl.__all__, key=str.swapcase):  # functions before classes
         value = getattr(refimpl, name)
         module = value.__name__ if inspect.ismodule(value) else value.__module__
         title = next(title for title, pattern in SECTIONS.items() if re.search(pattern, module))
@@ -95,7 +97,10 @@ def entries(name: str, value: Any) -> Iterator[str]:
 
 
 def command_reference() -> Iterator[str]:
-    yield rst(".. click:: refimpl.cli.main:main\n   :prog: refimpl\n   :nested: full")
+    group = click.Context(main, info_name="refimpl", terminal_width=90, **main.context_settings)
+    for name in main.list_commands(group):
+        context = click.Context(main.get_command(group, name), group, name)
+        yield f"## `refimpl {name}`\n\n```text\n{context.get_help()}\n```"
 
 
 def rst(directive: str) -> str:
