@@ -53,7 +53,8 @@ def python_reference() -> Iterator[str]:
         names[title].append(name)
     for title, listed in names.items():
         yield f"## {title}"
-        for name in listed:
+        # A module has a heading of its own, so it must come last.
+        for name in sorted(listed, key=lambda name: inspect.ismodule(getattr(refimpl, name))):
             yield from entries(name, getattr(refimpl, name))
 
     yield "## TensorFlow Federated"

@@ -44,7 +44,7 @@ def test_writers(data_folder):
 
 @pytest.mark.parametrize("model", ["softmax", "mlp"])
 def test_the_defaults_learn_the_writers(data_folder, model):
-    """The convolutional models take minutes; docs/data.md gives their figures."""
+    """The convolutional models take minutes; docs/evidence.md gives their figures."""
     flags = ["--data", str(data_folder / "femnist/writers.npz"), "--model", model, "--rounds", "6"]
     result = CliRunner().invoke(main, ["train", *flags, "--json"], catch_exceptions=False)
     assert json.loads(result.stdout)["rounds"][-1]["test_accuracy"] > 0.45

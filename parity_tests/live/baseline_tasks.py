@@ -1,6 +1,6 @@
 """The zoo's six models against those that TFF's own baseline code builds, trained by stock TFF.
 
-`python -m parity_tests.live.baseline_tasks` runs them at full size, for docs/testing.md.
+`python -m parity_tests.live.baseline_tasks` runs them at full size, for docs/evidence.md.
 """
 
 import dataclasses
