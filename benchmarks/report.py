@@ -1,5 +1,6 @@
 """What a History adds to a long run, in time, memory and page size; and each lesson's time."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ import tracemalloc
 from pathlib import Path
 
 import refimpl as ri
+from refimpl.teaching.course import LESSONS
 
 ROUNDS, CLIENTS, COHORT = 1500, 1500, 10
 
@@ -42,7 +44,8 @@ def long_run(page: Path) -> dict[str, str]:
 
 def lesson_time(lesson: Path) -> str:
     began = time.perf_counter()
-    subprocess.run([sys.executable, lesson], capture_output=True, check=True)
+    no_windows = os.environ | {"MPLBACKEND": "agg"}
+    subprocess.run([sys.executable, lesson], env=no_windows, capture_output=True, check=True)
     return f"{time.perf_counter() - began:.2f} s"
 
 
@@ -50,7 +53,7 @@ def main() -> None:
     print(f"{ROUNDS} rounds of an MLP on the digits, {COHORT} of {CLIENTS} clients in each")
     with tempfile.TemporaryDirectory() as folder:
         rows = long_run(Path(folder) / "run.html")
-    for lesson in sorted((Path(__file__).parents[1] / "lessons").glob("[0-9]*.py")):
+    for lesson in LESSONS:
         rows[lesson.stem] = lesson_time(lesson)
     for name, value in rows.items():
         print(f"{name:28}{value:>10}")

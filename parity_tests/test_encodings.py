@@ -11,6 +11,7 @@ import pytest
 
 import refimpl as ri
 from refimpl.cli.main import main
+from refimpl.teaching.course import LESSONS
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = main.list_commands(click.Context(main))
@@ -23,6 +24,7 @@ LINES = {
     "explain": 0,
     "explain --bad-client missing": 0,
     "explain --json": 0,
+    "lessons 課": 0,
     f"train {DATA} --rounds 2": 0,
     "train --model story002 --rounds 1": 0,
     "train --data 無.csv": 2,
@@ -40,8 +42,8 @@ for line, status in json.loads(sys.argv[1]).items():
         assert end.code == status, (line, end.code)
 """
 RUN_LESSONS = """
-import runpy, sys, plotly.io
-plotly.io.show = lambda *figure, **options: None  # opens no browser
+import runpy, sys, matplotlib
+matplotlib.use("agg")  # opens no window
 for lesson in sys.argv[1:]:
     runpy.run_path(lesson)
 """
@@ -82,8 +84,7 @@ def test_commands_that_run_tff(encoding):
 
 
 def test_lessons(encoding):
-    lessons = sorted((ROOT / "lessons").glob("[0-9]*.py"))
-    assert printed(encoding, RUN_LESSONS, *lessons).count("Not yet") == len(lessons) > 0
+    assert printed(encoding, RUN_LESSONS, *LESSONS).count("Not yet") == len(LESSONS) > 0
 
 
 def test_hints_and_tables_from_python(encoding):

@@ -1,1 +1,1 @@
-"""One round of FedAvg, worked in full by the real engine."""
+"""The course, and one round of FedAvg worked in full by the real engine."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from refimpl.encoding import printable
-from refimpl.errors import brief
+from refimpl.errors import InputError, brief
+from refimpl.testing.results import ConformanceError
 
 _CLOSE = 1e-6  # of the largest expected value: loose enough for finite differences
 
@@ -26,16 +27,21 @@ def exercise(test: Callable[[], None]) -> bool:
     """
     try:
         test()
-    except NotImplementedError:
-        print("Not yet: write your answer in the cell above, then run both cells again.")
-    except _NotYetError as error:
-        print(printable(f"Not yet: {error}"))
-    except Exception:
-        print(printable(f"Not yet: that raised an error.\n{traceback.format_exc()}"))
-    else:
-        print("Correct.")
-        return True
-    return False
+    except Exception as error:
+        print(printable(f"Not yet: {_what_went_wrong(error)}"))
+        return False
+    print("Correct.")
+    return True
+
+
+def _what_went_wrong(error: BaseException) -> str:
+    if isinstance(error, ConformanceError) and error.__cause__:
+        return _what_went_wrong(error.__cause__)  # the student's own exception
+    if isinstance(error, NotImplementedError):
+        return "write your answer in the cell above, then run both cells again."
+    if isinstance(error, _NotYetError | ConformanceError | InputError):
+        return str(error)
+    return f"that raised an error.\n{''.join(traceback.format_exception(error))}"
 
 
 def expect(found: Any, expected: Any, hint: str) -> None:

@@ -14,9 +14,9 @@ from refimpl.checking.judge.verdict import PASSING
 from refimpl.engine import algorithms, fedavg
 from refimpl.engine.network import Network
 from refimpl.engine.optimizers import Optimizer
-from refimpl.teaching.tff_comparison import Comparison, compare
-from refimpl.teaching.worked_round import BATCH_SIZE, Numbers, WorkedRound
-from refimpl.text import listing
+from refimpl.teaching.tff_comparison import Comparison
+from refimpl.teaching.worked_round import Numbers, WorkedRound
+from refimpl.text import listing, plural
 
 # The functions themselves, so that the names on screen cannot go stale.
 FUNCTIONS: dict[str, Sequence[Callable[..., Any]]] = {
@@ -42,7 +42,9 @@ def function_names() -> dict[str, list[str]]:
     }
 
 
-def narrate(worked: WorkedRound) -> Group:
+def narrate(rounds: Sequence[WorkedRound]) -> Group:
+    """The first round in full, and one line for each of the others."""
+    worked = rounds[0]
     start = f"Every client gets the server's weights: W = (w, b) = {_pair(worked.start)}."
     return Group(
         _section("One round of FedAvg", _problem(worked)),
@@ -52,6 +54,7 @@ def narrate(worked: WorkedRound) -> Group:
         _section("4. The server takes the weighted mean", _mean(worked), "mean"),
         _section("5. The server steps", _server(worked), "server"),
         _section("Is that the same as averaging the weights?", _averaging(worked)),
+        _section("Did it help?", _progress(rounds)),
     )
 
 
@@ -98,7 +101,7 @@ def _listed(numbers: Numbers, digits: int = 6) -> str:
 
 
 def _problem(worked: WorkedRound) -> Iterator[Any]:
-    yield "Three clients fit one line, ŷ = w·x + b, without sharing their points."
+    yield "The clients fit one line, ŷ = w·x + b, without sharing their points."
     yield "The loss is the mean of (ŷ − y)² over a batch."
     yield ""
     for client, own in worked.problem.clients.items():
@@ -108,7 +111,7 @@ def _problem(worked: WorkedRound) -> Iterator[Any]:
 def _training(worked: WorkedRound) -> Iterator[Any]:
     rate = worked.problem.rate
     first = worked.clients[0].steps[0]
-    yield f"For each batch of up to {BATCH_SIZE} points:"
+    yield f"For each batch of up to {plural(worked.problem.batch_size, 'point')}:"
     yield "  gradient = the mean of (2·(ŷ − y)·x, 2·(ŷ − y))"
     yield f"  (w, b)   ← (w, b) − {rate:g}·gradient"
     yield f"A's first step is {_step(first.before, rate, first.gradient)} = {_pair(first.after)}."
@@ -168,12 +171,32 @@ def _server(worked: WorkedRound) -> Iterator[str]:
 
 def _averaging(worked: WorkedRound) -> Iterator[str]:
     if worked.rejected:
-        yield "A rejected round has no step to compare. Try a lower rate."
+        yield "A rejected round has no step to compare."
         return
     yield from _weighted_sum("mean end", worked, "end", worked.averaged_weights)
-    both = compare(worked.problem.recipe, "new W", worked.new_weights, worked.averaged_weights)
-    if both.gap <= both.allowance:
-        yield f"Yes: the gap to new W is {both.gap:.2g}. The shares add up to 1, so"
+    gap = np.abs(np.subtract(worked.new_weights, worked.averaged_weights)).max()
+    if worked.problem.server_rate == 1:
+        yield f"Yes: the gap to new W is {gap:.2g}. The shares add up to 1, so"
         yield "W − Σ share·(W − end) = Σ share·end."
     else:
-        yield f"No: the gap to new W is {both.gap:.4g}. They agree only at server rate 1."
+        yield f"No: the gap to new W is {gap:.4g}. In general they agree only at server rate 1."
+
+
+def _progress(rounds: Sequence[WorkedRound]) -> Iterator[Any]:
+    problem = rounds[0].problem
+    yield "The global loss is the mean of (ŷ − y)² over all clients' points."
+    if problem.bad_client:
+        yield "It uses the true label, and not the spoiled one."
+    rows = [
+        [
+            str(number),
+            _pair(each.start),
+            f"{each.loss_before:.6g}",
+            "rejected" if each.rejected else _pair(each.new_weights),
+            f"{each.loss_after:.6g}",
+        ]
+        for number, each in enumerate(rounds)
+    ]
+    yield _table(["round", "W before", "loss before", "W after", "loss after"], rows)
+    best = problem.best_line
+    yield f"No line does better than {_pair(best)}, whose loss is {problem.loss(best):.6g}."

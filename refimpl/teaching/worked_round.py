@@ -1,11 +1,12 @@
 """A problem small enough to do on paper, and every number that the engine makes of it."""
 
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from refimpl.backend import Batch
+from refimpl.backend import Backend, Batch, State
 from refimpl.data.examples import Examples
 from refimpl.descriptions.layers import Dense
 from refimpl.descriptions.losses import MeanSquaredError
@@ -19,16 +20,11 @@ from refimpl.engine.threads import engine_settings
 from refimpl.weights import Array
 
 LINE = Model([Dense(1)], input_shape=(1,), dtype="float64")  # ŷ = w·x + b
-START = [np.array([[1.0]]), np.array([0.0])]
-BATCH_SIZE = 2
-POINTS = {
-    "A": [(1, 3), (2, 5), (0, 1), (-1, -1)],
-    "B": [(1, 2), (-1, 0), (2, 4)],
-    "C": [(1, -1)],
-}
-BAD_LABELS = {"missing": np.nan, "wild": -1000.0}  # for client C's one point
+NAMES = string.ascii_uppercase  # of the clients
+BAD_LABELS = {"missing": np.nan, "wild": -1000.0}  # for the last client's first point
 
 Numbers = list[float]
+Pair = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,14 @@ class Problem:
     rate: float = 0.1
     server_rate: float = 1.0
     bad_client: str | None = None
+    rounds: int = 1
+    batch_size: int = 2
+    start: Pair = (1, 0)  # (w, b)
+    points: tuple[tuple[Pair, ...], ...] = (  # each client's (x, y)
+        ((1, 3), (2, 5), (0, 1), (-1, -1)),
+        ((1, 2), (-1, 0), (2, 4)),
+        ((1, -1),),
+    )
 
     @property
     def recipe(self) -> FedAvg:
@@ -46,15 +50,32 @@ class Problem:
 
     @property
     def clients(self) -> dict[str, Examples]:
-        rows = {client: np.array(points, float) for client, points in POINTS.items()}
+        rows = [np.array(own, float) for own in self.points]
         if self.bad_client:
-            rows["C"][0, 1] = BAD_LABELS[self.bad_client]
-        return {client: Examples(xy[:, :1], xy[:, 1:]) for client, xy in rows.items()}
+            rows[-1][0, 1] = BAD_LABELS[self.bad_client]
+        return dict(zip(NAMES, map(_examples, rows), strict=False))
 
     @property
     def cohort(self) -> Mapping[str, Sequence[Batch]]:
         clients = self.clients.items()
-        return {client: own.batches(BATCH_SIZE, epochs=self.epochs) for client, own in clients}
+        return {name: own.batches(self.batch_size, epochs=self.epochs) for name, own in clients}
+
+    @property
+    def pooled(self) -> Examples:
+        """All points, with their true labels."""
+        return _examples(np.concatenate(self.points, dtype=float))
+
+    @property
+    def best_line(self) -> Numbers:
+        """By least squares, as one machine with all the points would find it."""
+        x, y = self.pooled.x, self.pooled.y
+        w = np.mean((x - x.mean()) * (y - y.mean())) / x.var() if np.ptp(x) else 0.0
+        return [float(w), float(y.mean() - w * x.mean())]
+
+    def loss(self, line: Sequence[float]) -> float:
+        """The global loss: the mean over all points."""
+        backend = NumpyBackend(self.recipe)
+        return backend.evaluate(state_at(backend, line), [self.pooled.batches(None)]).pooled["loss"]
 
 
 @dataclass(frozen=True)
@@ -93,12 +114,22 @@ class WorkedRound:
     new_weights: Numbers
     averaged_weights: Numbers  # the paper's way, from the weights that the clients ended on
     rejected: bool
+    loss_before: float
+    loss_after: float
+
+
+def work_rounds(problem: Problem) -> list[WorkedRound]:
+    """Each starts where the one before ended. Plain SGD carries nothing else over."""
+    rounds = [work_round(problem)]
+    while len(rounds) < problem.rounds:
+        rounds.append(work_round(problem, rounds[-1].new_weights))
+    return rounds
 
 
 @engine_settings()
-def work_round(problem: Problem) -> WorkedRound:
+def work_round(problem: Problem, start: Numbers | None = None) -> WorkedRound:
     backend = NumpyBackend(problem.recipe)
-    round = backend.plan(backend.initialize(START))
+    round = backend.plan(state_at(backend, start or problem.start))
     worked = [_work_client(round, name, batches) for name, batches in problem.cohort.items()]
     result = run_server(round, [upload for _, upload in worked])
 
@@ -107,15 +138,18 @@ def work_round(problem: Problem) -> WorkedRound:
         deltas.add(upload.delta, upload.weight)
         if not upload.dropped:
             ends.add(np.array(client.end), upload.weight)
+    before, after = flat(round.broadcast.weights), flat(*result.state.weights)
     return WorkedRound(
         problem,
-        flat(round.broadcast.weights),
+        before,
         [client for client, _ in worked],
         deltas.weight,
         _mean_or_nan(deltas),
-        flat(*result.state.weights),
+        after,
         _mean_or_nan(ends),
         result.rejected,
+        problem.loss(before),
+        problem.loss(after),
     )
 
 
@@ -148,6 +182,15 @@ def _work_client(round: Round, name: str, batches: Sequence[Batch]) -> tuple[Wor
 def _mean_or_nan(mean: WeightedMean) -> Numbers:
     result = mean.result()
     return [np.nan, np.nan] if result is None else flat(result)
+
+
+def _examples(points: Array) -> Examples:
+    return Examples(points[:, :1], points[:, 1:])
+
+
+def state_at(backend: Backend, line: Sequence[float]) -> State:
+    w, b = line
+    return backend.initialize([np.array([[w]], float), np.array([b], float)])
 
 
 def flat(*arrays: Array) -> Numbers:

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 4. One full batch each is central descent
+# # 6. One full batch each is central descent
 #
 # Client $k$ holds $n_k$ of the $n$ examples, and its mean loss is $L_k$. The mean loss over all
 # examples is then $L = \sum_k \frac{n_k}{n} L_k$.
@@ -13,28 +13,30 @@
 # should be true even when each client has only one digit.
 
 # %%
+import matplotlib.pyplot as plt
 import numpy as np
 
 import refimpl as ri
 from refimpl.teaching.exercises import exercise, expect, expect_that
 
+seed = 0
 digits = ri.load_digits()
 layers = [ri.Flatten(), ri.Dense(16, "tanh"), ri.Dense(10, "softmax")]
 model = ri.Model(layers, input_shape=(8, 8, 1), dtype="float64")
 
 central = {"everyone": digits}
 splits = {
-    "equal random shares": ri.partition.iid(digits, 10),
-    "unequal shares": ri.partition.uneven(digits, 10, ratio=50),
+    "equal random shares": ri.partition.iid(digits, 10, seed=seed),
+    "unequal shares": ri.partition.uneven(digits, 10, ratio=50, seed=seed),
     "one digit each": ri.partition.by_column(digits, digits.y),
 }
 
 
-def train(recipe, clients, rounds=1, steps=1):
-    """The final weights as one vector. Each client takes `steps` steps on all its examples."""
+def train(recipe, clients, rounds=1, epochs=1, batch_size=None):
+    """The final weights as one vector. By default a client's examples are all in one batch."""
     backend = ri.NumpyBackend(recipe)
-    state = backend.initialize()
-    cohort = [examples.batches(None, epochs=steps) for examples in clients.values()]
+    state = backend.initialize(ri.initial_weights(model, seed))
+    cohort = [examples.batches(batch_size, epochs=epochs) for examples in clients.values()]
     for _ in range(rounds):
         state = backend.next(state, cohort).state
     return np.concatenate([array.ravel() for array in state.weights])
@@ -57,7 +59,7 @@ for name, gap in gaps.items():
 # %%
 def two_step_gap(rate, clients):
     recipe = ri.FedAvg(model, ri.SGD(rate))
-    return np.abs(train(recipe, clients, steps=2) - train(recipe, central, steps=2)).max()
+    return np.abs(train(recipe, clients, epochs=2) - train(recipe, central, epochs=2)).max()
 
 
 two_steps = {name: two_step_gap(0.1, split) for name, split in splits.items()}
@@ -70,13 +72,31 @@ for name, gap in two_steps.items():
 # should go as rate²: a tenth of the rate, a hundredth of the gap.
 
 # %%
-by_rate = {rate: two_step_gap(rate, splits["one digit each"]) for rate in (1e-2, 1e-3, 1e-4)}
-for rate, gap in by_rate.items():
-    print(f"rate {rate:<7} gap {gap:.2e}")
+rates = [1e-4, 1e-3, 1e-2, 1e-1]
+by_rate = {name: [two_step_gap(rate, split) for rate in rates] for name, split in splits.items()}
+
+_, ax = plt.subplots()
+for (name, values), style in zip(by_rate.items(), ("o-", "x--", "s-"), strict=True):
+    ax.loglog(rates, values, style, label=name)
+ax.loglog(rates, np.square(rates), "k:", label="rate²")
+ax.set(xlabel="rate", ylabel="gap to central descent, after two steps")
+ax.legend()
+plt.show()
 
 # %% [markdown]
-# This error is called *client drift*. Lesson 6 shows what it costs.
+# This error is called *client drift*. Lesson 8 shows what it costs.
 #
+# Ordinary minibatches are several steps too. With them, no split gives the weights of one machine
+# that has all the data:
+
+# %%
+central_sgd = train(recipe, central, batch_size=20)
+minibatch_gaps = {}
+for name, split in splits.items():
+    minibatch_gaps[name] = np.abs(train(recipe, split, batch_size=20) - central_sgd).max()
+    print(f"{name:20} gap after one round in batches of 20: {minibatch_gaps[name]:.1e}")
+
+# %% [markdown]
 # ## Exercise
 #
 # The server has a rate too: it subtracts server rate × mean delta, and so far that rate was 1.

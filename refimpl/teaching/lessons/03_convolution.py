@@ -1,5 +1,8 @@
 # %% [markdown]
-# # 2. Convolution's backward pass
+# # 3. Convolution's backward pass
+#
+# The rest of the course does not need this lesson. It shows that the layers of an image model
+# hold nothing new.
 #
 # A convolution slides one small kernel over an image:
 #
@@ -9,13 +12,14 @@
 # On a "1", it is negative where the stroke begins and positive where it ends.
 
 # %%
+import matplotlib.pyplot as plt
 import numpy as np
 
 import refimpl as ri
 from refimpl.engine.plan import layer_steps
 from refimpl.teaching.exercises import exercise, expect
 
-np.set_printoptions(precision=2, suppress=True)
+seed = 0
 image = ri.load_digits().x[1, :, :, 0].astype(float)  # [8, 8]
 kernel = np.array([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
 
@@ -27,7 +31,13 @@ def convolve(x, kernel):
     return y
 
 
-print(convolve(image, kernel))
+pictures = {"image x": image, "kernel K": kernel, "output y": convolve(image, kernel)}
+figure, axes = plt.subplots(1, 3, figsize=(9, 2.6), layout="constrained")
+for ax, (title, array) in zip(axes, pictures.items(), strict=True):
+    limit = np.abs(array).max()
+    figure.colorbar(ax.imshow(array, cmap="RdBu_r", vmin=-limit, vmax=limit))
+    ax.set(title=title, xticks=[], yticks=[])
+plt.show()
 
 # %% [markdown]
 # ## The kernel's gradient
@@ -43,7 +53,7 @@ print(convolve(image, kernel))
 # $dy$ we know. For $\text{loss} = \sum y \cdot dy$ it can be any array we like.
 
 # %%
-dy = np.random.default_rng(0).normal(size=(6, 6))
+dy = np.random.default_rng(seed).normal(size=(6, 6))
 
 
 def kernel_gradient(x, dy):
@@ -62,13 +72,13 @@ def nudged(loss, array):
 
 dkernel = kernel_gradient(image, dy)
 measured = nudged(lambda kernel: np.sum(convolve(image, kernel) * dy), kernel)
-print(dkernel)
+print(dkernel.round(2))
 print(f"largest gap to the nudges: {np.abs(dkernel - measured).max():.1e}")
 
 # %% [markdown]
 # ## It is a dense layer in disguise
 #
-# Lay each patch out as a row. Then $y = \text{patches} \cdot K$ is lesson 1's $z = xK$, and
+# Lay each patch out as a row. Then $y = \text{patches} \cdot K$ is lesson 2's $z = xK$, and
 # $dK = \text{patches}^\top dy$ is its gradient. That is how the engine avoids Python loops.
 
 # %%

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 7. Rate decay
+# # 9. Rate decay
 #
 # Only a few clients take part in a round, and each knows only a few digits. So every round drags
 # the model towards whoever happened to come. The larger the rate, the harder the drag.
@@ -8,24 +8,26 @@
 # large and decays.
 
 # %%
+import matplotlib.pyplot as plt
 import numpy as np
 
 import refimpl as ri
-from refimpl.teaching.exercises import exercise, expect
+from refimpl.teaching.classifier import SOFTMAX, flat_digits, gradient
+from refimpl.teaching.exercises import exercise
 
-train = ri.load_digits()[:1500]
-clients = ri.partition.shards(train, 20)
-model = ri.zoo.softmax((8, 8, 1))
+seed = 0
+train = flat_digits()[:1500]
+clients = ri.partition.shards(train, 20, seed=seed)
 
 
 def run(rate, rounds=100):
     """Each round's rate, and the server's loss on all examples after it."""
-    backend = ri.NumpyBackend(ri.FedAvg(model, ri.SGD(rate)))
+    backend = ri.NumpyBackend(ri.FedAvg(SOFTMAX, ri.SGD(rate), seed=seed))
     state = backend.initialize()
     rates = []
     losses = []
     for round in range(rounds):
-        result = backend.next(state, ri.sample_cohort(clients, round, size=4))
+        result = backend.next(state, ri.sample_cohort(clients, round, size=4, seed=seed))
         state = result.state
         rates.append(result.client_learning_rate)
         losses.append(backend.evaluate(state, [train.batches(None)]).pooled["loss"])
@@ -35,8 +37,14 @@ def run(rate, rounds=100):
 choices = {"small": 0.1, "large": 3.0, "decayed": ri.CosineDecay(3.0, decay_steps=100)}
 runs = {name: run(rate) for name, rate in choices.items()}
 
-for name, (_, losses) in runs.items():
-    print(f"{name:8} last losses:", *(f"{loss:.3f}" for loss in losses[-8:]))
+_, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+for name, (rates, losses) in runs.items():
+    left.plot(rates, label=name)
+    right.semilogy(losses)
+left.set(xlabel="round", ylabel="the clients' rate")
+right.set(xlabel="round", ylabel="the server's loss")
+left.legend()
+plt.show()
 
 # %% [markdown]
 # The small rate is still far from the bottom. The large rate gets there, but never settles: the
@@ -50,7 +58,7 @@ for name, losses in last.items():
 # %% [markdown]
 # ## What does the schedule count?
 #
-# Clients keep nothing between rounds (lesson 3), and that includes a step counter. So the schedule
+# Clients keep nothing between rounds (lesson 5), and that includes a step counter. So the schedule
 # has to count *rounds*, and the server sends the rate along with the weights. A schedule that
 # counts a client's own batches starts again in every round, and never really decays.
 # `ri.PerBatch` makes that mistake on purpose.
@@ -65,19 +73,17 @@ print(f"its last ten rounds: best {losses[-10:].min():.3f}, worst {losses[-10:].
 # %% [markdown]
 # ## Exercise
 #
-# A rate can be any function of the round, and rounds count from 0. A server holds a rate of 0.01.
-# *Before* each broadcast, it lowers the rate by 0.0005, but never below 0.005. Write the function
-# that gives the rate which the clients use.
+# A server holds a rate of 0.1. *Before* each broadcast, it lowers the rate by 0.02, but never below
+# 0.03. Paste your FedAvg from lesson 4, and give it that schedule.
 
 
 # %% tags=["exercise"]
-def rate_of(round):
+def fedavg(start_weights, cohorts):
     raise NotImplementedError
 
 
 # %%
 @exercise
 def passed():
-    wanted, _ = run(ri.LinearDecay(0.01, 0.0005, floor=0.005, before_use=True), rounds=15)
-    for round, rate in enumerate(wanted):
-        expect(rate_of(round), rate, f"That is round {round}; the rate drops before it is used.")
+    schedule = ri.LinearDecay(0.1, 0.02, floor=0.03, before_use=True)
+    ri.testing.assert_conforms(fedavg, ri.FedAvg(SOFTMAX, ri.SGD(schedule)), empty_clients=False)

@@ -1,24 +1,25 @@
 # %% [markdown]
-# # 1. One gradient step, by hand
+# # 2. One gradient step, by hand
 #
 # Federated learning is built from one move: compute a gradient, and step against it. Here you
 # make that move in plain NumPy, and see that the engine makes the same one.
 #
-# The data are handwritten digits of 8 × 8 pixels. Take a batch of 20.
+# Take a batch of 20 digits, each as a row of 64 pixels.
 
 # %%
+import matplotlib.pyplot as plt
 import numpy as np
 
 import refimpl as ri
+from refimpl.teaching.classifier import flat_digits
 from refimpl.teaching.exercises import exercise, expect
 
-digits = ri.load_digits()
-x = digits.x[:20].reshape(20, 64).astype(float)
-y = digits.y[:20]
-
-for row in np.hstack(digits.x[:5, :, :, 0]):
-    print("".join(" .+#@"[round(4 * ink)] * 2 for ink in row))
-print("labels:", y[:5])
+seed = 0
+rng = np.random.default_rng(seed)
+digits = flat_digits()
+batch = digits[rng.permutation(len(digits))[:20]]
+x, y = batch.x, batch.y
+print("x:", x.shape, " labels:", y)
 
 # %% [markdown]
 # ## Forward
@@ -30,7 +31,7 @@ print("labels:", y[:5])
 # With small random weights every class gets about 1/10, so the loss is near $\log 10 = 2.30$.
 
 # %%
-kernel = np.random.default_rng(0).normal(0, 0.01, (64, 10))
+kernel = rng.normal(0, 0.01, (64, 10))
 bias = np.zeros(10)
 
 
@@ -79,6 +80,21 @@ stepped = kernel - rate * dkernel
 fall = loss(kernel, bias) - loss(stepped, bias)
 forecast = rate * np.sum(dkernel**2)
 print(f"the loss fell by {fall:.4f}; the forecast was {forecast:.4f}")
+
+# %% [markdown]
+# The gradient knows only the slope where you stand. Go further along the same line, and the loss
+# bends away from the forecast, and in the end rises.
+
+# %%
+rates = np.linspace(0, 8, 100)
+losses = np.array([loss(kernel - each * dkernel, bias) for each in rates])
+
+_, ax = plt.subplots()
+ax.plot(rates, losses, label="the loss after one step")
+ax.plot(rates, losses[0] - rates * np.sum(dkernel**2), ":", label="the forecast")
+ax.set(xlabel="rate", ylabel="loss on the batch", ylim=(0, None))
+ax.legend()
+plt.show()
 
 # %% [markdown]
 # ## The engine's step

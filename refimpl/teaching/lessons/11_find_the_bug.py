@@ -1,26 +1,23 @@
 # %% [markdown]
-# # 9. Find the planted bug
+# # 11. Find the planted bug
 #
 # Wrong federated code seldom crashes. It usually learns, too. Here is a round of FedAvg, written
 # from scratch, with one bug in it. Read it before you go on.
 
 # %%
+import matplotlib.pyplot as plt
 import numpy as np
 
 import refimpl as ri
+from refimpl.teaching.classifier import SOFTMAX, accuracy, flat_digits, gradient
 from refimpl.teaching.exercises import exercise, expect_that
 
-digits = ri.load_digits()
-flat = ri.Examples(digits.x.reshape(-1, 64).astype(float), digits.y)
-clients = ri.partition.uneven(flat[:400], 4)
-test = flat[1500:]
+seed = 0
+digits = flat_digits()
+clients = ri.partition.uneven(digits[:400], 4, seed=seed)
+test = digits[1500:]
 start = np.zeros((64, 10))
 rate = 0.1
-
-
-def gradient(w, x, y):
-    exp = np.exp(x @ w)
-    return x.T @ (exp / exp.sum(axis=1, keepdims=True) - np.eye(10)[y]) / len(y)
 
 
 def suspect_round(server_w, cohort, round):
@@ -36,23 +33,24 @@ def suspect_round(server_w, cohort, round):
 
 # %% [markdown]
 # Run it, and keep a *trace*: each round's batches, and the weights that came out. Then run the
-# engine on the same batches. Accuracy would never give this bug away: the wrong code scores
-# higher.
+# engine on the same batches. Accuracy would never give this bug away: the wrong code learns
+# faster, and usually scores higher.
 
 # %%
-model = ri.Model([ri.Dense(10, "softmax", use_bias=False)], input_shape=(64,), dtype="float64")
-recipe = ri.FedAvg(model, ri.SGD(rate))
+recipe = ri.FedAvg(SOFTMAX, ri.SGD(rate))
 
 
 def record(one_round):
-    """The trace of five rounds, and the last weights."""
+    """The trace of five rounds, and the weights after each."""
     w = start
     trace = ri.Trace([start])
+    path = []
     for round in range(5):
-        cohort = list(ri.sample_cohort(clients, round).values())
+        cohort = list(ri.sample_cohort(clients, round, seed=seed).values())
         w = one_round(w.copy(), cohort, round)
         trace.add(cohort, [w])
-    return trace, w
+        path.append(w)
+    return trace, path
 
 
 def engine_round(server_w, cohort, round):
@@ -60,18 +58,28 @@ def engine_round(server_w, cohort, round):
     return backend.next(backend.initialize([server_w]), cohort).state.weights[0]
 
 
-def accuracy(w):
-    return np.mean(ri.predict(model, [w], test.x).argmax(axis=1) == test.y)
+def test_loss(w):
+    return -np.log(ri.predict(SOFTMAX, [w], test.x)[np.arange(len(test)), test.y]).mean()
 
 
-trace, suspect_w = record(suspect_round)
-_, engine_w = record(engine_round)
-print(f"suspect: {accuracy(suspect_w):.1%}\nengine:  {accuracy(engine_w):.1%}")
+trace, suspect = record(suspect_round)
+_, engine = record(engine_round)
+
+rounds = range(1, 6)
+_, (left, right) = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
+for name, path in [("the engine", engine), ("the suspect", suspect)]:
+    left.plot(rounds, [test_loss(w) for w in path], "o-", label=name)
+    right.plot(rounds, [accuracy(w, test) for w in path], "o-")
+left.set(xlabel="rounds", xticks=rounds, ylabel="test loss")
+right.set(xlabel="rounds", xticks=rounds, ylabel="test accuracy")
+left.legend()
+plt.show()
 
 # %% [markdown]
 # ## Compare rounds, not scores
 #
-# `ri.check` replays each round from the recorded weights. Where the result differs, it tries the
+# `assert_conforms` made up its own cases. `ri.check` judges a run that has already happened.
+# It replays each round from the recorded weights. Where the result differs, it tries the
 # known faults, and names one only if making that same mistake reproduces your numbers.
 
 # %%
@@ -80,7 +88,7 @@ print(report)
 
 # %% [markdown]
 # The line `w = server_w.copy()` belongs inside the loop over clients. As it stands, each client
-# carries on from the one before. That is closer to central SGD (lesson 3), which is why it scores
+# carries on from the one before. That is closer to central SGD (lesson 5), which is why it scores
 # well, but no real clients could run it side by side.
 #
 # ## Bugs in transit
@@ -90,11 +98,11 @@ print(report)
 # shape is right and so is every value, but the model is ruined. `ri.diff` says how.
 
 # %%
-stored = engine_w.T.copy()
+stored = engine[-1].T.copy()
 loaded = stored.reshape(64, 10)
-print(f"before: {accuracy(engine_w):.1%}, after: {accuracy(loaded):.1%}\n")
+print(f"before: {accuracy(engine[-1], test):.1%}, after: {accuracy(loaded, test):.1%}\n")
 
-transfer = ri.diff([engine_w], [loaded], model)
+transfer = ri.diff([engine[-1]], [loaded], SOFTMAX)
 print(transfer)
 
 # %% [markdown]
@@ -120,6 +128,6 @@ def my_round(server_w, cohort, round):
 # %%
 @exercise
 def passed():
-    halving = ri.FedAvg(model, ri.SGD(ri.ExponentialDecay(0.1, decay_steps=1, decay_rate=0.5)))
+    halving = ri.FedAvg(SOFTMAX, ri.SGD(ri.ExponentialDecay(0.1, decay_steps=1, decay_rate=0.5)))
     report = ri.check(record(my_round)[0], halving)
     expect_that(report.ok, f"the check says this.\n\n{report}")

@@ -1,0 +1,17 @@
+import numpy as np
+
+from refimpl.teaching.classifier import gradient
+
+
+def fedprox(start_weights, cohorts):
+    (server_w,) = start_weights
+    for cohort in cohorts:
+        deltas, sizes = [], []
+        for batches in cohort:
+            w = server_w
+            for x, y in batches:
+                w = w - 0.1 * (gradient(w, x, y) + 0.5 * (w - server_w))
+            deltas.append(server_w - w)
+            sizes.append(sum(len(y) for x, y in batches))
+        server_w = server_w - np.average(deltas, axis=0, weights=sizes)
+        yield [server_w]
