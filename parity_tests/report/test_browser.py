@@ -1,6 +1,8 @@
 """The page in real Chromium, with the network off."""
 
 import contextlib
+import itertools
+import re
 import shutil
 from dataclasses import replace
 
@@ -8,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import refimpl as ri
-from parity_tests.report.runs import CLIENTS, DIGITS, RECIPE, run
+from parity_tests.report.runs import CLIENTS, DIGITS, RECIPE, run, traced, ward, wards
 from refimpl.checking.findings import Cause
 from refimpl.cli.main import main
 
@@ -44,6 +46,55 @@ def opened(browser, path, width=1280):
         ]
 
 
+def command(*words, status=0):
+    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def checked(trace, folder, status):
+    trace.save(folder / "run.trace")
+    command("check", folder / "run.trace", "--report", folder / "run.html", status=status)
+    return folder / "run.html"
+
+
+def rows(page, table):
+    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    return page.locator(f"#{table} tr").evaluate_all(cells)
+
+
+def visible(page, selector):
+    """The texts that show, after checking that none is printed over another."""
+    shown = page.locator(selector).evaluate_all(
+        """all => all.filter(text => getComputedStyle(text).visibility === "visible")
+            .map(text => [text.textContent, text.getBoundingClientRect().toJSON()])"""
+    )
+    for (one, a), (other, b) in itertools.combinations(shown, 2):
+        across = min(a["right"], b["right"]) - max(a["left"], b["left"])
+        down = min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])
+        assert min(across, down) <= 3, (one, other)
+    return [text for text, _ in shown]
+
+
+def zoom_in_and_out(page, chart):
+    """The range of the y axis after a drag, and after a double-click."""
+    plot = page.locator(f"#{chart} .nsewdrag").first
+    plot.hover(position={"x": 30, "y": 30})
+    box = plot.bounding_box()
+    axis = f"document.getElementById('{chart}')._fullLayout.yaxis"
+    page.mouse.down()
+    page.mouse.move(box["x"] + 180, box["y"] + 100, steps=3)
+    page.mouse.up()
+    page.wait_for_function(f"() => !{axis}.autorange")
+    zoomed = page.evaluate(f"{axis}.range")
+    for _ in range(10):  # plotly times the clicks itself, and a busy machine can part them
+        page.wait_for_timeout(400)
+        if (whole := page.evaluate(f"{axis}.range")) != zoomed:
+            break
+        page.mouse.dblclick(box["x"] + 30, box["y"] + 30)
+    return zoomed, whole
+
+
 @pytest.mark.parametrize("width", [1280, 360])
 def test_every_chart_is_drawn_and_fits_and_the_verdict_comes_first(browser, tmp_path, width):
     cause = Cause("update-scaled", "Seen here.", "Fix so.", ("a_very_long_name" * 10,))
@@ -71,12 +122,71 @@ def test_the_slider_moves_both_client_charts(browser, tmp_path):
                 assert drawn["y"] == list(frame.data[trace].y)
                 assert drawn.get("x") == (frame.data[trace].x and list(frame.data[trace].x))
 
+        page.locator("#slider").press("End")
+        for name in ("paths", "updates"):
+            zoomed, whole = zoom_in_and_out(page, name)
+            assert whole == limits(figures[name].frames[-1]) != limits(figures[name].frames[0])
+            assert zoomed[1] < whole[1]
+
+
+def limits(frame):
+    options = frame.layout.yaxis.autorangeoptions
+    return [options.minallowed, options.maxallowed]
+
+
+def test_the_page_says_who_was_dropped_in_which_round(browser, tmp_path):
+    clients = {k: DIGITS[10 * k : 10 * k + 10] for k in range(8)}
+    run(clients=clients, rounds=5, nan={1: clients, 3: [7]}).write(tmp_path / "run.html")
+    with opened(browser, tmp_path / "run.html", 360) as page:
+        everyone, one = page.locator(".notes li").all_inner_texts()
+        assert everyone.startswith(
+            "In round 1, all 8 clients (0, 1, 2, 3, 4, 5, 6, 7) were dropped"
+        )
+        assert one.startswith("In round 3, client 7 was dropped")
+        table = rows(page, "rounds")
+        assert table[2][:2] == ["1", "-"]
+        assert "rejected the round" in table[3][0]
+        assert page.locator("#loss .scatterlayer .trace").first.locator(".js-line").count() == 2
+        assert "round rejected" in visible(page, "#loss .legendtext")
+        for dropped in (8, 0, 1, 0):
+            page.locator("#slider").press("ArrowRight")
+            assert visible(page, "#updates .bartext") == ["dropped"] * dropped
+
+
+def test_the_page_of_a_table_has_the_terminals_figures_and_readable_names(browser, tmp_path):
+    kinds = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    lines = [
+        ",".join(map(str, [client, kinds[y], *x.ravel()]))
+        for client, own in wards(12).items()
+        for x, y in zip(own.x, own.y, strict=True)
+    ]
+    header = ",".join(["site", "kind", *(f"p{k}" for k in range(64))])
+    (tmp_path / "t.csv").write_text("\n".join([header, *lines]))
+    flags = ["--client", "site", "--label", "kind", "--model", "softmax", "--rounds", 3]
+    said = command("train", "--data", tmp_path / "t.csv", *flags, "--report", tmp_path / "run.html")
+    printed = [line.split() for line in said.splitlines() if re.match(r" +\d ", line)]
+    with opened(browser, tmp_path / "run.html", 360) as page:
+        headings, *table = rows(page, "rounds")
+        assert headings[1:5] == ["train loss", "train accuracy", "test loss", "test accuracy"]
+        assert [row[:5] for row in table] == [[row[0], *row[2:]] for row in printed]
+        test = page.evaluate("document.getElementById('loss').data.find(l => l.name === 'test')")
+        drawn = [[str(x), f"{y:.4f}"] for x, y in zip(test["x"], test["y"], strict=True)]
+        assert drawn == [[row[0], row[4]] for row in printed]
+
+        short = [f"…{k:03}…" for k in range(12)]
+        assert visible(page, "#updates .xtick text") == short
+        assert visible(page, "#labels .xtick text") == sorted(kinds)
+        assert (
+            {"old", "new"} < set(visible(page, "#paths .textpoint text")) <= {"old", "new", *short}
+        )
+
 
 def test_names_stay_text_in_the_page_the_labels_and_the_hover_boxes(browser, tmp_path):
     model = ri.Model([ri.Flatten(), ri.Dense(10, "softmax", name=MARKUP[0])], input_shape=(8, 8, 1))
     clients = {name: DIGITS[10 * k : 10 * k + 10] for k, name in enumerate(MARKUP)}
     text = " ".join(MARKUP)
-    run(ri.FedAvg(model), clients, compared=True).write(
+    nan = {1: MARKUP}
+    run(ri.FedAvg(model), clients, compared=True, nan=nan, class_names=MARKUP).write(
         tmp_path / "run.html",
         title=text,
         findings=[text, text],
@@ -86,13 +196,20 @@ def test_names_stay_text_in_the_page_the_labels_and_the_hover_boxes(browser, tmp
     with opened(browser, tmp_path / "run.html") as page:
         assert page.title() == text
         assert page.locator("main").text_content().count(text) == 9
+        assert page.locator("main").text_content().count(", ".join(MARKUP)) == 2
+        assert rows(page, "rounds")[1][1] == f"{MARKUP[0]}/kernel"
+        assert page.locator("#labels .xtick text").all_text_contents() == [*MARKUP, *"56789"]
         for ticks in ["#labels .ytick text", "#updates .xtick text"]:
             assert page.locator(ticks).all_text_contents() == MARKUP
         assert set(MARKUP) <= set(page.locator("#paths .textpoint").all_text_contents())
         assert page.locator("#tensors .ytick text").first.text_content() == f"{MARKUP[0]}/kernel"
         for row, name in enumerate(MARKUP):
             page.evaluate(f"Plotly.Fx.hover('labels', {{xval: 0, yval: {row}}})")
-            page.locator("#labels .hovertext", has_text=f"client {name}, class 0").wait_for()
+            page.locator(
+                "#labels .hovertext", has_text=f"client {name}, class {MARKUP[0]}"
+            ).wait_for()
+        page.locator("#slider").press("ArrowRight")
+        assert page.locator("#updates .xtick text").all_text_contents() == MARKUP
 
 
 def test_a_notebook_figures_own_slider_works(browser, tmp_path):
@@ -104,19 +221,61 @@ def test_a_notebook_figures_own_slider_works(browser, tmp_path):
         rail.click(position={"x": rail.bounding_box()["width"] - 5, "y": 10})
         step = figure.frames[-1].data[-1].x[1]
         page.wait_for_function(f"document.getElementById('paths').data.at(-1).x[1] === {step}")
+        assert zoom_in_and_out(page, "paths")[1] == limits(figure.frames[-1])
 
 
 def test_the_page_of_a_check_names_the_cause_and_shows_its_evidence(browser, tmp_path):
-    backend = ri.NumpyBackend(replace(RECIPE, weighting="uniform"))
-    state, cohort = backend.initialize(), ri.sample_cohort(CLIENTS)
-    trace = ri.Trace(state, RECIPE)
-    trace.add(cohort, backend.next(state, cohort).state)
-    trace.save(tmp_path / "run.trace")
-    command = ["check", str(tmp_path / "run.trace"), "--report", str(tmp_path / "run.html")]
-    assert CliRunner().invoke(main, command, catch_exceptions=False).exit_code == 1
-    with opened(browser, tmp_path / "run.html") as page:
+    with opened(
+        browser, checked(traced(RECIPE, CLIENTS, 1, weighting="uniform"), tmp_path, 1)
+    ) as page:
         assert page.locator("h1").inner_text().startswith("MISMATCH")
         assert page.locator(".cause h2").all_inner_texts() == ["unweighted-mean"]
         expected, used = page.evaluate("document.getElementById('shares').data.map(bar => bar.y)")
-        assert expected == pytest.approx([5 / 9, 3 / 9, 1 / 9], rel=1e-4)
+        assert expected == pytest.approx([5 / 9, 1 / 9, 3 / 9], rel=1e-4)
         assert used == pytest.approx([1 / 3] * 3, rel=1e-4)
+
+
+def test_the_client_that_check_blames_comes_first_of_a_hundred(browser, tmp_path):
+    trace = traced(RECIPE, wards(100), 1, lambda sent: [u for u in sent if u.client != ward(83)])
+    with opened(browser, checked(trace, tmp_path, 1), 360) as page:
+        assert visible(page, "#shares .xtick text")[0] == "…083…"
+        assert rows(page, "clients")[1] == [ward(83), "0.01", "0", "10"]
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.parametrize(("multiplier", "verdict"), [(0.5, "consistent"), (0.05, "mismatch")])
+def test_an_audit_shows_the_noise_against_its_claim(browser, tmp_path, multiplier, verdict):
+    seed = 918273645
+    claim = replace(RECIPE, aggregator=ri.GaussianDP(0.5, 30, 0.02, seed=seed), weighting="uniform")
+    trace = traced(claim, wards(30), aggregator=ri.GaussianDP(multiplier, 30, 0.02, seed=seed))
+    with opened(browser, checked(trace, tmp_path, int(verdict == "mismatch")), 360) as page:
+        assert page.locator(".verdict").text_content() == verdict
+        claimed, (low, high), _ = page.evaluate(
+            "document.getElementById('noise').data.map(t => t.x)"
+        )
+        assert claimed == [0.5]
+        assert 0.8 * multiplier < low < multiplier < high < 1.2 * multiplier
+        assert "no proof of privacy" in page.locator("main").inner_text()
+        assert visible(page, "#gap .legendtext") == [verdict]
+
+    run(replace(claim, aggregator=ri.Zeroing(9.0, claim.aggregator))).write(tmp_path / "own.html")
+    text = (tmp_path / "own.html").read_text(encoding="utf-8")
+    assert "GaussianDP(0.5" in text
+    assert "The noise does not protect this page" in text
+    assert str(seed) not in text
+
+
+def test_a_long_table_is_folded_and_has_every_round(browser, tmp_path):
+    clients = {"a": DIGITS[:1]}
+    run(clients=clients, rounds=2500, nan={2222: clients}, details=False).write(
+        tmp_path / "run.html"
+    )
+    with opened(browser, tmp_path / "run.html", 360) as page:
+        assert [row[0] for row in rows(page, "rounds") if row[0].isdigit()] == [
+            *map(str, range(2500))
+        ]
+        assert page.locator("summary").count() <= 20
+        assert not page.locator(".remark").is_visible()
+        page.locator("summary", has_text="Rounds 2200 to 2399 (1 with remarks)").click()
+        assert "client a was dropped" in page.locator(".remark").inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360

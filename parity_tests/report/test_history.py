@@ -2,13 +2,17 @@ import math
 import pickle
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
+from hypothesis import given, strategies as st
 
 import refimpl as ri
-from parity_tests.report.runs import CLIENTS, DIGITS, MODEL, RECIPE, run
+from parity_tests.report.runs import CLIENTS, DIGITS, MODEL, RECIPE, run, ward, wards
 from refimpl.report import gap_charts, history as history_module, round_detail
-from refimpl.report.history import History
+from refimpl.report.history import History, Record
+from refimpl.report.incidents import MAX_NAMED, summarize
+from refimpl.report.names import short_names
 
 NORMED = ri.Model(
     [
@@ -139,7 +143,9 @@ def test_what_is_kept_does_not_grow_with_the_model_the_cohort_or_the_batches():
 
     wide = ri.Model([ri.Flatten(), ri.Dense(300), ri.Dense(10, "softmax")], input_shape=(8, 8, 1))
     assert kept(wide, 2, 1) == kept(MODEL, 2, 1)
-    assert kept(MODEL, 3 * round_detail.MAX_CLIENTS, 1) == kept(MODEL, round_detail.MAX_CLIENTS, 1)
+    assert kept(MODEL, 2 * round_detail.MAX_CLIENTS, 1) < 1.02 * kept(
+        MODEL, round_detail.MAX_CLIENTS, 1
+    )
     assert kept(MODEL, 2, 500) <= kept(MODEL, 2, round_detail.MAX_POINTS)
 
 
@@ -153,17 +159,64 @@ def test_trouble_is_named_and_looked_into(tmp_path):
         state = result.state
     history.write(tmp_path / "run.html")
     text = (tmp_path / "run.html").read_text(encoding="utf-8")
-    assert "dropped in rounds 1, 2. They came from client nan." in text
-    assert "kept its weights, in rounds 2, 3." in text
-    assert "no examples on client idle, in round 2." in text
+    assert "In round 1, client nan was dropped, since its delta was not finite.<" in text
+    assert "not finite; client idle had no examples; the server had no finite update" in text
+    assert "In round 3, the server had no finite update" in text
     assert shown_rounds(history) == [0, 1, 2, 3]
-    assert history.figures()["loss"].data[0].x == (0, 1)
+    assert [y is None for y in history.figures()["loss"].data[0].y] == [False, False, True, True]
+    stored = msgspec.json.encode(history.record.incidents)
+    again = msgspec.convert({"incidents": msgspec.json.decode(stored)}, Record, str_keys=True)
+    assert again.incidents == history.record.incidents
+
+
+def test_much_trouble_makes_a_short_summary_and_a_point_between_breaks_stays_visible():
+    crowd = wards(MAX_NAMED + 10)
+    assert f"all 60 clients ({ward(0)}, " in next(
+        summarize(run(clients=crowd, rounds=1, nan={0: crowd}).record.incidents)
+    )
+    clients = {k: DIGITS[k : k + 1] for k in range(9)}
+    nan = dict.fromkeys([1, 3, 4, 5], clients) | {20 + k: [k] for k in clients}
+    history = run(clients=clients, rounds=40, nan=nan, details=False)
+    first, *others, total = summarize(history.record.incidents)
+    assert first.startswith("In rounds 1, 3–5, all 9 clients")
+    assert len(others) == 5
+    assert "13 rounds had such trouble, and the server rejected rounds 1, 3–5." in total
+    assert np.flatnonzero(history.figures()["loss"].data[0].marker.size).tolist() == [0, 2]
+
+
+def test_a_test_belongs_to_the_round_that_made_its_weights():
+    backend, state, cohort, result = one_round()
+    history = History(RECIPE)
+    history.add(state, cohort, result)
+    for each in (state, result.state):
+        history.add_evaluation(each, backend.evaluate(each, cohort))
+    lines = {line.name: line.x for line in history.figures()["loss"].data}
+    assert lines == {"training": (0,), "test": (-1, 0)}
+
+
+def test_the_clients_that_matter_are_shown_wherever_they_stand_in_a_large_cohort():
+    figures = run(clients=wards(150, odd=140), rounds=2, nan={1: [ward(120)]}).figures()
+    bars = [frame.layout.xaxis.ticktext for frame in figures["updates"].frames]
+    assert bars[0][0] == bars[1][1] == "…140…"
+    assert "…120…" in bars[1][0]
+    assert figures["updates"].layout.xaxis.title.text == "20 of 150 clients"
+    assert [text for text in figures["paths"].data[-2].text if text] == ["…140…"]
+    assert {"…120…", "…140…"} <= set(figures["labels"].layout.yaxis.ticktext)
+
+
+@given(st.lists(st.text("ab1-…", max_size=3), unique=True), st.text("ab1-", max_size=20))
+def test_short_names_are_short_and_distinct(middles, around):
+    names = [around + middle + around for middle in middles]
+    short = short_names(names, 14)
+    assert len(set(short.values())) == len(names)
+    assert all(len(text.partition(" (")[0]) <= 14 for text in short.values())
+    assert all(short[name] == name for name in names if len(name) <= 14)
 
 
 def test_one_bad_cell_survives_any_thinning_of_the_gaps():
     gaps = {r: {f"t{t}": (0.9, 1.0) for t in range(60)} for r in range(1500)}
     gaps[777]["t59"] = (1.0001, 1.0)
-    line, grid = (chart.data[0] for chart in gap_charts.gap_charts(gaps))
+    line, grid = (chart.data[0] for chart in gap_charts.gap_charts(gaps, {}))
     assert np.flatnonzero(np.array(line["y"]) > 0).tolist() == [777]
     assert np.shape(grid["z"]) == (gap_charts.MAX_TENSORS, gap_charts.MAX_COLUMNS)
     ((row, column),) = np.argwhere(np.array(grid["z"]) > 0)
@@ -181,11 +234,21 @@ def test_one_bad_cell_survives_any_thinning_of_the_gaps():
     ],
 )
 def test_a_gap_is_drawn_on_the_right_side_of_its_allowance(pair, beyond):
-    line, grid = (chart.data[0] for chart in gap_charts.gap_charts({0: {"t": pair}}))
+    line, grid = (chart.data[0] for chart in gap_charts.gap_charts({0: {"t": pair}}, {}))
     assert (line["y"][0] > 0) == (grid["z"][0][0] > 0) == beyond
 
 
+def test_only_a_mismatch_is_red():
+    verdicts = dict(enumerate(["match", "consistent", "inconclusive", "mismatch"]))
+    gaps = {round: {"t": (100.0 if round else 0.01, 1.0)} for round in verdicts}
+    points, grid = gap_charts.gap_charts(gaps, verdicts)
+    assert {each["x"][0]: each["name"] for each in points.data[1:]} == verdicts
+    assert grid.data[0]["z"] == [[-2, 0, 0, 2]]
+
+
 def test_misuse_is_refused():
+    with pytest.raises(ri.InputError, match="a list of names"):
+        History(RECIPE, class_names={0: "cat"})
     _, state, cohort, result = one_round()
     for arguments, message in [
         ((result.state, cohort, result), "the state before round 0"),

@@ -6,8 +6,11 @@ from typing import Any
 
 import click
 
+from refimpl.backend import Cohort
+from refimpl.checking.check.noise import NoiseReport, RunNoise
 from refimpl.checking.judge.gaps import worst_of
 from refimpl.checking.judge.lockstep import Lockstep, PairedRound
+from refimpl.checking.judge.noise.audit import Audit
 from refimpl.checking.judge.verdict import PASSING, Verdict, worst_verdict
 from refimpl.cli.data_options import DataOptions, data_options
 from refimpl.cli.model_options import ModelOptions, model_options
@@ -15,6 +18,8 @@ from refimpl.cli.output import console, json_option, print_json, report_option
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
 from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, run_facts
+from refimpl.descriptions.aggregators import Aggregator, GaussianDP, Quantized, innermost
+from refimpl.engine.threads import engine_settings
 from refimpl.report.history import History
 from refimpl.text import plural
 from refimpl.training.rounds import round_row
@@ -72,28 +77,53 @@ def command(
     facts = run_facts(recipe, problem.federation)
     columns = {k: v for k, v in _COLUMNS.items() if k != "free_gap" or not pair.free_running}
     table = RoundTable(facts, columns, as_json)
-    history = History(recipe, rounds=plan.rounds)
+    history = History(recipe, rounds=plan.rounds, class_names=problem.federation.class_names)
     rows = []
+    audits: dict[int, Audit] = {}
     for round in table.rounds(0, plan.rounds):
         cohort = plan.cohort(problem.federation, round)
         paired = pair.next(cohort)
         rows.append(_row(paired))
         table.add(rows[-1])
         if report:
-            gaps = {tensor.name: (tensor.gap, tensor.allowance) for tensor in paired.tensors}
-            history.add(paired.start, cohort, paired.expected, tff=paired.observed, gaps=gaps)
+            _add(history, cohort, paired)
+            if audit := paired.judgement.audit:
+                audits[round] = audit
 
     verdict, findings = _conclusion(rows, pair.free_running)
     table.console.print(f"\n{verdict.upper()}: {findings[0]}", style=_STYLES[verdict])
     table.console.print(*findings[1:], sep="\n")
     if report:
-        page_facts = {"Data": facts["Data"]}
         history.write(
-            report, title="NumPy against TFF", verdict=verdict, findings=findings, facts=page_facts
+            report,
+            title="NumPy against TFF",
+            verdict=verdict,
+            findings=findings,
+            facts={"Data": facts["Data"]},
+            noise=_measured_noise(innermost(recipe.aggregator), audits),
         )
     if as_json:
         print_json({"verdict": verdict, "findings": findings, "run": facts, "rounds": rows})
     raise SystemExit(0 if verdict in PASSING else 1)
+
+
+def _add(history: History, cohort: Cohort, paired: PairedRound) -> None:
+    history.add(
+        paired.start,
+        cohort,
+        paired.expected,
+        tff=paired.observed,
+        gaps={tensor.name: (tensor.gap, tensor.allowance) for tensor in paired.tensors},
+        verdict=paired.judgement.verdict,
+        remarks=paired.remarks,
+    )
+
+
+def _measured_noise(aggregator: Aggregator, audits: dict[int, Audit]) -> NoiseReport | None:
+    if not (audits and isinstance(aggregator, GaussianDP | Quantized)):
+        return None
+    with engine_settings():
+        return RunNoise(aggregator, audits).report()
 
 
 def _row(paired: PairedRound) -> dict[str, Any]:

@@ -1,15 +1,17 @@
-"""What all charts share: a record, a look, and the rule that users' names stay text.
+"""What all charts share: a record, colours and axes.
 
 Figures are plain dicts in plotly's schema, so building them needs no plotly.
 """
 
-import html
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from refimpl.extras import require
+from refimpl.report.names import label
+
+MAX_BARS = 20  # more names would overlap on a phone
 
 INK = "#1c2430"
 FAINT = "#5b6675"
@@ -18,6 +20,7 @@ BLUE = "#2f6fd0"
 ORANGE = "#e07b20"
 GREEN = "#1f9470"
 RED = "#c92f3c"
+AMBER = "#d9a21b"
 PALETTE = [
     *(BLUE, ORANGE, GREEN, "#c84f8f", "#7a5bc7"),
     *("#2aa3bd", "#b39a12", "#94613f", "#e05c54", "#6c7f99"),
@@ -72,24 +75,32 @@ def axis(title: str = "", **settings: Any) -> Spec:
     return {"title": {"text": title, "standoff": 8}, **look, **spacer, **settings}
 
 
+def between(low: float, high: float) -> Spec:
+    """An axis's limits. With a plain `range`, a double-click would bring back the first frame's."""
+    return {"autorange": True, "autorangeoptions": {"minallowed": low, "maxallowed": high}}
+
+
 def round_axis(rounds: Sequence[int], **settings: Any) -> Spec:
     """Ticks at whole rounds only."""
     whole = {"dtick": 1} if max(rounds) - min(rounds) < 8 else {}
-    return axis("round", tickformat="d", **whole, **settings)
+    return axis("round", tickformat="d", tickangle=0, **whole, **settings)
 
 
-def named_axis(title: str, names: Sequence[object], longest: int = 22, **settings: Any) -> Spec:
-    """Names sit at positions 0, 1, …, so that two which read alike stay apart."""
-    ticks = {"tickvals": list(range(len(names))), "ticktext": [label(n, longest) for n in names]}
-    return axis(title, showgrid=False, **ticks, **settings)
+def named_axis(
+    title: str, names: Sequence[str], marked: Collection[int] = (), **settings: Any
+) -> Spec:
+    """Names sit at positions 0, 1, … Those at the `marked` positions are red and bold."""
+    texts = [
+        f'<b style="color:{RED}">{label(name)}</b>' if index in marked else label(name)
+        for index, name in enumerate(names)
+    ]
+    ticks = {"tickvals": list(range(len(names))), "ticktext": texts, "tickfont": {"size": 11}}
+    return axis(title, showgrid=False, autotickangles=[0, 90], **ticks, **settings)
 
 
-def label(name: object, longest: int = 80) -> str:
-    """plotly reads tags and entities in its labels, and TeX between dollar signs."""
-    text = str(name)
-    if len(text) > longest:
-        text = f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
-    return html.escape(text, quote=False).replace("$", "&#36;").replace("%", "&#37;")
+def some_of(shown: int, count: int) -> str:
+    """The title of an axis of clients."""
+    return "client" if shown == count else f"{shown} of {count:,} clients"
 
 
 def rounded(values: Iterable[float], digits: int = 5) -> list[float | None]:

@@ -1,24 +1,30 @@
 """What a training loop keeps of each round, in order to plot it."""
 
 import functools
+import itertools
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from refimpl.backend import ClientUpdate, Cohort, Evaluation, RoundResult, State
+from refimpl.checking.check.noise import NoiseReport
 from refimpl.checking.findings import Cause
-from refimpl.checking.judge.verdict import VERDICTS
+from refimpl.checking.judge.verdict import VERDICTS, Verdict
+from refimpl.descriptions.aggregators import GaussianDP, innermost
 from refimpl.descriptions.recipes import Recipe, check_recipe
 from refimpl.engine.backend import NumpyBackend
-from refimpl.errors import InputError, check_choice, check_count, check_kind
-from refimpl.report.charts import Chart
+from refimpl.errors import InputError, brief, check_choice, check_count, check_kind
 from refimpl.report.client_charts import MAX_LABELLED, client_charts, label_charts
 from refimpl.report.curve_charts import Curves, curve_charts, new_curves, plot
-from refimpl.report.gap_charts import gap_charts
-from refimpl.report.page import Page, recipe_facts
-from refimpl.report.round_detail import RoundDetail, replay_round
-from refimpl.text import listing
+from refimpl.report.gap_charts import gap_charts, worst_tensor
+from refimpl.report.incidents import Incident, summarize
+from refimpl.report.names import short_names
+from refimpl.report.noise_charts import noise_section
+from refimpl.report.page import Page, Section, recipe_facts, verdict_counts
+from refimpl.report.round_detail import RoundDetail, by_interest, in_turn, replay_round
+from refimpl.report.tables import Table, curve_columns, gap_columns, round_table
+from refimpl.text import plural
 
 # Rounds that are shown in detail: evenly spread ones, and the first with a dropped client or a
 # rejected step. Each is trained a second time, so the limits keep a long run's page cheap.
@@ -26,19 +32,7 @@ MAX_SPREAD = 24
 MAX_FAILED = 4
 
 _CALL = "The call is history.add(state before the round, cohort, result)."
-
-
-@dataclass
-class Incident:
-    """One thing that can go wrong: the rounds in which it did, and to which clients."""
-
-    rounds: set[int] = field(default_factory=set)
-    clients: dict[str, None] = field(default_factory=dict)  # an ordered set
-
-    def add(self, round: int, clients: Sequence[Hashable]) -> None:
-        if clients:
-            self.rounds.add(round)
-            self.clients.update(dict.fromkeys(map(str, clients)))
+_NOT_PRIVATE = "The noise does not protect this page: its figures come from the data without any."
 
 
 @dataclass
@@ -50,11 +44,20 @@ class Record:
 
     curves: Curves = field(default_factory=new_curves)
     gaps: dict[int, dict[str, tuple[float, float]]] = field(default_factory=dict)
-    rejected: set[int] = field(default_factory=set)
-    dropped: Incident = field(default_factory=Incident)
-    empty: Incident = field(default_factory=Incident)
+    verdicts: dict[int, Verdict] = field(default_factory=dict)
+    remarks: dict[int, list[str]] = field(default_factory=dict)  # on a verdict
+    incidents: dict[int, Incident] = field(default_factory=dict)
     details: dict[int, RoundDetail] = field(default_factory=dict)
-    labels: dict[str, dict[int, int]] = field(default_factory=dict)  # of the first clients seen
+    labels: dict[str, dict[int, int]] = field(default_factory=dict)  # of the clients that stand out
+
+    @property
+    def rejected(self) -> set[int]:
+        return {round for round, incident in self.incidents.items() if incident.rejected}
+
+    @property
+    def dropped(self) -> set[int]:
+        """The rounds in which any client was."""
+        return {round for round, incident in self.incidents.items() if incident.dropped.count}
 
     @property
     def rounds(self) -> Mapping[int, float]:
@@ -65,16 +68,30 @@ class Record:
 class History:
     """A run's curves, and a few rounds in detail. It keeps no weights, deltas or examples.
 
-    For the detail, the NumPy engine trains the round's first clients again. Give `rounds`, the
+    For the detail, the NumPy engine trains the round's clients again. Give `rounds`, the
     number that the run will have, and no round is trained again only to be left out later.
-    `details=False` keeps the curves alone. To continue a history, set its `record`.
+    `details=False` keeps the curves alone. `class_names` name the labels 0, 1, …
+    To continue a history, set its `record`.
     """
 
-    def __init__(self, recipe: Recipe, *, rounds: int | None = None, details: bool = True) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        rounds: int | None = None,
+        details: bool = True,
+        class_names: Iterable[object] | None = None,
+    ) -> None:
+        if isinstance(class_names, str | Mapping | Set) or not isinstance(
+            class_names, Iterable | None
+        ):
+            hint = "List them in the order of their numbers, as clients.class_names does."
+            raise InputError("History(class_names)", "a list of names", brief(class_names), hint)
         self.record = Record()
         self._recipe = check_recipe(recipe)
         self._planned = 0 if rounds is None else check_count("rounds", rounds, 0)
         self._wants_details = details
+        self._class_names = [] if class_names is None else [str(name) for name in class_names]
 
     def add(
         self,
@@ -85,10 +102,13 @@ class History:
         updates: Iterable[ClientUpdate] | None = None,
         tff: RoundResult | None = None,
         gaps: Mapping[str, tuple[float, float]] | None = None,
+        verdict: Verdict | None = None,
+        remarks: Sequence[str] = (),
     ) -> None:
         """Records the round that took `state` to `result`. Pass `updates` if you edited them.
 
-        In a comparison, `tff` is TFF's result, and `gaps` has each tensor's (gap, allowance).
+        In a comparison, `tff` is TFF's result, `gaps` has each tensor's (gap, allowance), and
+        `verdict` and `remarks` are the judge's.
         """
         check_kind("History.add(state)", state, (State,), _CALL)
         check_kind("History.add(result)", result, (RoundResult,), _CALL)
@@ -104,35 +124,33 @@ class History:
                 "client_rate": each.client_learning_rate,
                 "server_rate": each.server_learning_rate,
             }
-            plot(record.curves, line, round, rates)
-            if each.metrics["num_examples"]:  # or else the loss of 0 would look like success
-                plot(record.curves, line, round, each.metrics)
+            plot(record.curves, line, round, rates | each.metrics)
         if gaps:
             record.gaps[round] = dict(gaps)
-        if result.rejected:
-            record.rejected.add(round)
-        record.dropped.add(round, result.dropped)
-        record.empty.add(round, result.empty)
+        if verdict:
+            record.verdicts[round] = check_choice("History.add(verdict)", verdict, VERDICTS)
+        if remarks:
+            record.remarks[round] = list(remarks)
+        record.incidents.pop(round, None)
+        if incident := Incident.of(result):
+            record.incidents[round] = incident
 
         if self._wants_details and round in (wanted := self._rounds_in_detail()):
             detail, labels = replay_round(self._engine, state, cohort, result, updates)
             kept = {number: each for number, each in record.details.items() if number in wanted}
             record.details = kept | {round: detail}
-            for client, counts in labels.items():
-                if len(record.labels) < MAX_LABELLED:
-                    record.labels.setdefault(str(client), dict(counts))
+            self._keep_labels(labels)
 
     def add_evaluation(self, state: State, evaluation: Evaluation) -> None:
-        """Records the scores of `state`'s weights under the round that they enter."""
+        """Records the scores of `state`'s weights as the test of the round that made them."""
         hint = "The call is history.add_evaluation(state, backend.evaluate(state, cohort))."
         check_kind("History.add_evaluation(state)", state, (State,), hint)
         check_kind("History.add_evaluation(evaluation)", evaluation, (Evaluation,), hint)
-        if evaluation.pooled["num_examples"]:
-            plot(self.record.curves, "evaluation", state.round, evaluation.pooled)
+        plot(self.record.curves, "test", state.round - 1, evaluation.pooled)
 
     def figures(self) -> dict[str, Any]:
         """Each chart of the page as a plotly figure, by name."""
-        charts = [chart for section in self._sections().values() for chart in section]
+        charts = [chart for section in self._sections() for chart in section.charts]
         return {chart.name: chart.to_plotly() for chart in charts}
 
     def show(self, *names: str) -> None:
@@ -150,25 +168,29 @@ class History:
         findings: Sequence[str] = (),
         causes: Sequence[Cause] = (),
         facts: Mapping[str, object] | None = None,
+        noise: NoiseReport | None = None,
     ) -> None:
         """Writes one HTML file that works offline. The first of the `findings` is its headline."""
         check_choice("History.write(verdict)", verdict, [None, *VERDICTS])
         headline, *notes = findings or [self.summary()]
+        notes += summarize(self.record.incidents)
+        if isinstance(innermost(self._recipe.aggregator), GaussianDP):
+            notes.append(_NOT_PRIVATE)
+        rounds = Section("Rounds", table=self._table())
         page = Page(
             title,
             verdict,
             headline,
             causes,
-            [*notes, *self._incidents()],
-            figures=self._latest(),
-            sections=self._sections(),
+            notes,
+            figures=verdict_counts(self.record.verdicts) | self._latest(),
+            sections=[noise_section(noise), *self._sections(), rounds],
             facts={**(facts or {}), **recipe_facts(self._recipe)},
         )
         page.write(path)
 
     def summary(self) -> str:
-        count = len(self.record.rounds)
-        return f"{count:,} {'round' if count == 1 else 'rounds'} of {type(self._recipe).__name__}"
+        return f"{plural(len(self.record.rounds), 'round')} of {type(self._recipe).__name__}"
 
     def __repr__(self) -> str:
         return f"<History of {self.summary()}: call .show() or .write('run.html')>"
@@ -185,24 +207,24 @@ class History:
         stride = 1
         while length > stride * MAX_SPREAD:
             stride *= 2
-        failed = sorted(record.rejected | record.dropped.rounds)[:MAX_FAILED]
+        failures = (
+            n for n, each in record.incidents.items() if each.rejected or each.dropped.count
+        )
+        failed = itertools.islice(failures, MAX_FAILED)
         last = [first + self._planned - 1] if self._planned else []
         return {*range(first, first + length, stride), *failed, *last}
 
-    def _incidents(self) -> Iterator[str]:
-        dropped = self.record.dropped
-        empty = self.record.empty
-        if rounds := sorted(self.record.rejected):
-            when = _named("round", rounds)
-            yield f"The server had no finite update, and kept its weights, in {when}."
-        if rounds := sorted(dropped.rounds):
-            yield (
-                f"Deltas that were not finite were dropped in {_named('round', rounds)}. "
-                f"They came from {_named('client', list(dropped.clients))}."
-            )
-        if rounds := sorted(empty.rounds):
-            who = _named("client", list(empty.clients))
-            yield f"There were no examples on {who}, in {_named('round', rounds)}."
+    def _keep_labels(self, new: Mapping[str, Mapping[int, int]]) -> None:
+        """Of too many clients, those stay that matter most in each round on the slider."""
+        record = self.record
+        known = record.labels | {k: dict(new[k]) for k in new if k not in record.labels}
+        rankings = [
+            [detail.clients[k].name for k in by_interest(detail.clients)]
+            for detail in record.details.values()
+        ]
+        ranked = dict.fromkeys(k for k in (*in_turn(*rankings), *known) if k in known)
+        kept = set(itertools.islice(ranked, MAX_LABELLED))
+        record.labels = {client: counts for client, counts in known.items() if client in kept}
 
     def _latest(self) -> dict[str, str]:
         return {
@@ -211,16 +233,23 @@ class History:
             for line, curve in self.record.curves[quantity].items()
         }
 
-    def _sections(self) -> dict[str, list[Chart]]:
+    def _sections(self) -> list[Section]:
         record = self.record
         details = [record.details[round] for round in sorted(record.details)]
-        return {
-            "Gap between the backends": [*gap_charts(record.gaps)],
-            "Training": [*curve_charts(record.curves)],
-            "Inside a round": [*client_charts(details)],
-            "Data": [*label_charts(record.labels)],
-        }
+        names = short_names([*record.labels, *(c.name for each in details for c in each.clients)])
+        curves = curve_charts(record.curves, record.rounds, record.dropped, record.rejected)
+        return [
+            Section("Gap between the backends", [*gap_charts(record.gaps, record.verdicts)]),
+            Section("Training", [*curves]),
+            Section("Inside a round", [*client_charts(details, names)]),
+            Section("Data", [*label_charts(record.labels, names, self._class_names)]),
+        ]
 
-
-def _named(noun: str, names: Sequence[object]) -> str:
-    return f"{noun if len(names) == 1 else noun + 's'} {listing(names)}"
+    def _table(self) -> Table | None:
+        record = self.record
+        worst = {round: worst_tensor(tensors) for round, tensors in record.gaps.items()}
+        columns = {"verdict": record.verdicts, **gap_columns(worst), **curve_columns(record.curves)}
+        remarks = {round: [*each.clauses()] for round, each in record.incidents.items()}
+        for round, judged in record.remarks.items():
+            remarks.setdefault(round, []).extend(judged)
+        return round_table(columns, remarks)

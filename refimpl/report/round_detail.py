@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ MAX_CLIENTS = 100
 MAX_POINTS = 16
 
 Point = tuple[float, float]  # (along the server's step, off its line)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,24 @@ class RoundDetail:
     round: int
     step: float  # the length of the server's
     clients: Sequence[ClientPath]
-    complete: bool  # the cohort had no more clients than these
+    cohort_size: int  # of more than MAX_CLIENTS, those that matter most are kept
+
+
+def by_interest(clients: Sequence[ClientPath]) -> list[int]:
+    """Their positions. In turn: the least in agreement, a dropped one, the largest, the most."""
+    moved = [k for k, client in enumerate(clients) if math.isfinite(client.agreement)]
+    dropped = [k for k, client in enumerate(clients) if client.dropped]
+    against = sorted(moved, key=lambda k: clients[k].agreement)
+    largest = sorted(moved, key=lambda k: -clients[k].size)
+    return list(
+        dict.fromkeys([*in_turn(against, dropped, largest, against[::-1]), *range(len(clients))])
+    )
+
+
+def in_turn(*rankings: Sequence[T]) -> Iterator[T]:
+    """The first of each ranking, then the second of each, and so on."""
+    for place in itertools.zip_longest(*rankings):
+        yield from (each for each in place if each is not None)
 
 
 class _EvenSample:
@@ -93,23 +111,23 @@ def replay_round(
     cohort: Cohort,
     result: RoundResult,
     updates: Iterable[ClientUpdate] | None,
-) -> tuple[RoundDetail, dict[Hashable, Counter[int]]]:
-    """Trains the first clients again, watching. Also returns the classes that each one saw."""
+) -> tuple[RoundDetail, dict[str, Counter[int]]]:
+    """Trains the clients again, watching. Also returns the classes that each one saw."""
     layout = backend.layout
     round = backend.plan(state)
     end = layout.pack(result.state.weights)
     plane = _Plane(round.broadcast.weights[: layout.moving], end[: layout.moving])
     sent = {update.client: update for update in _rereadable("updates", updates or [])}
-    clients = clients_of(_rereadable("cohort", cohort))
     paths = []
     labels = {}
-    for client, batches in itertools.islice(clients, MAX_CLIENTS):
+    for client, batches in clients_of(_rereadable("cohort", cohort)):
         if updates is None or client in sent:
-            client_path, labels[client] = _follow(
+            client_path, labels[str(client)] = _follow(
                 backend.recipe, round, plane, client, batches, sent.get(client)
             )
             paths.append(client_path)
-    return RoundDetail(state.round, plane.length, paths, next(clients, None) is None), labels
+    kept = [paths[k] for k in sorted(by_interest(paths)[:MAX_CLIENTS])]
+    return RoundDetail(state.round, plane.length, kept, len(paths)), labels
 
 
 def _follow(

@@ -116,7 +116,7 @@ class Checkpointer:
         if path:
             digests = self._digests  # slow only the first time, so it is not timed
             began = time.monotonic()
-            extras = {"digests": digests, "history": msgspec.to_builtins(self.history.record)}
+            extras = {"digests": digests, "record": msgspec.to_builtins(self.history.record)}
             extras["preprocessing"] = self.federation.preprocessing.to_json()
             save_checkpoint(path, self._state, self.recipe, self.settings, extras=extras)
             self._next_save = began + _RUNNING_PER_SAVING * (time.monotonic() - began)
@@ -125,7 +125,7 @@ class Checkpointer:
         saved = load_checkpoint(path)
         with reporting_damage(path, "a whole checkpoint"):
             digests = msgspec.convert(saved.extras.get("digests", {}), dict[str, str])
-            record = msgspec.convert(saved.extras.get("history", {}), Record, str_keys=True)
+            record = msgspec.convert(saved.extras.get("record", {}), Record, str_keys=True)
 
         # An option that is newer than the checkpoint is not in it, and so cannot be compared.
         settings = {name: self.settings.get(name) for name in [*saved.settings, *_PATHS]}

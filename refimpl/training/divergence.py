@@ -50,9 +50,9 @@ def explain_divergence(
     guess = _chance(recipe.loss, cohort)
     losses = record.curves["loss"]
     final_round = end.round - 1
-    had_examples = final_round in losses.get("training", {}) or final_round in record.dropped.rounds
+    had_examples = final_round in losses.get("training", {}) or final_round in record.dropped
     stuck = not end.server_optimizer.steps or (final_round in record.rejected and had_examples)
-    final_test_loss = losses.get("evaluation", {}).get(end.round, math.inf)
+    final_test_loss = losses.get("test", {}).get(final_round, math.inf)
     if not stuck and _beats(guess, {"loss": final_test_loss}):
         return None  # the usual case, which needs no further evaluation
 
@@ -67,7 +67,7 @@ def explain_divergence(
     if not _only_averages(recipe, record):
         peaks.append(last["loss"])
     peak = max(peaks, default=0.0)
-    blew_up = bool(record.dropped.rounds) or peak > BLOWN_UP * usual
+    blew_up = bool(record.dropped) or peak > BLOWN_UP * usual
     if not end.server_optimizer.steps:
         symptom = "every round was rejected, because no update was finite"
     elif stuck:
@@ -76,7 +76,7 @@ def explain_divergence(
         symptom = f"its loss went from {first['loss']:.3g} to {last['loss']:.3g}"
     elif _beats(guess, last):
         return None
-    elif record.dropped.rounds:
+    elif record.dropped:
         symptom = f"clients overflowed, and it ends {_against(guess, last)}"
     elif blew_up:
         rise = f"its loss rose from {first['loss']:.3g} to {peak:.3g}"
@@ -88,7 +88,7 @@ def explain_divergence(
 
     # Nothing that the server does can show in the training of round 0.
     first_round_loss = training.get(0, 0.0)
-    at_once = 0 in record.dropped.rounds or not first_round_loss <= BLOWN_UP * usual
+    at_once = 0 in record.dropped or not first_round_loss <= BLOWN_UP * usual
     causes = _causes(recipe, record, batch, at_once)
     return " ".join([f"The run diverged: {symptom}.", *causes])
 

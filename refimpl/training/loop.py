@@ -46,7 +46,12 @@ def train(
     also lists the `facts`. Ctrl-C saves a checkpoint and the page, and raises `Interrupted`.
     """
     every = eval_every or max(1, plan.rounds // EVALUATIONS)
-    history = History(backend.recipe, rounds=plan.rounds, details=report is not None)
+    history = History(
+        backend.recipe,
+        rounds=plan.rounds,
+        details=report is not None,
+        class_names=federation.class_names,
+    )
     settings = {**(settings or {}), **asdict(plan)}
     del settings["rounds"]  # a finished run may be extended
     checkpointer = Checkpointer(

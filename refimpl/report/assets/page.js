@@ -10,6 +10,21 @@ function draw(name, frame) {
   return Plotly.react(name, data, layout, { responsive: true, displayModeBar: false });
 }
 
+// Only the browser knows how wide a name is. One that would overprint an earlier one is hidden.
+function hideOverlaps(chart) {
+  const shown = [];
+  const points = [...chart.querySelectorAll(".textpoint text")].reverse(); // the server's first
+  for (const text of [...points, ...chart.querySelectorAll(".xtick text")]) {
+    const box = text.getBoundingClientRect();
+    const slack = 3; // pixels: a box is larger than its letters
+    const overlaps = shown.some((other) =>
+      Math.min(box.right, other.right) - Math.max(box.left, other.left) > slack &&
+      Math.min(box.bottom, other.bottom) - Math.max(box.top, other.top) > slack);
+    text.style.visibility = overlaps ? "hidden" : "";
+    if (!overlaps) shown.push(box);
+  }
+}
+
 slider?.addEventListener("input", () => {
   for (const [name, frames] of charts.filter(([, frames]) => "name" in frames[0])) {
     const frame = frames[slider.value];
@@ -19,6 +34,10 @@ slider?.addEventListener("input", () => {
   }
 });
 
-Promise.all(charts.map(([name, frames]) => draw(name, frames[0]))).then(() => {
+Promise.all(charts.map(([name, frames]) => draw(name, frames[0]))).then((drawn) => {
+  for (const chart of drawn) {
+    hideOverlaps(chart);
+    chart.on("plotly_afterplot", () => hideOverlaps(chart));
+  }
   document.body.classList.add("drawn");
 });
