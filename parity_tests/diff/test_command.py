@@ -44,7 +44,7 @@ def test_a_swap_shows_in_a_format_that_keeps_no_order():
 @pytest.mark.parametrize("target", ["fixed.npz", "fixed.keras --model net.keras"])
 @pytest.mark.parametrize("first", ["net.keras", "list.npz"])
 def test_a_repair_loads_as_the_expected_weights(first, target):
-    result = run(f"{first} torch.safetensors --json --repair {target}")
+    result = run(f"{first} torch.safetensors --layouts keras keras --json --repair {target}")
     report = json.loads(result.stdout)
     assert result.exit_code == 1
     assert {c["kind"] for c in report["causes"]} == {"transposed", "flatten-order", "extra-arrays"}

@@ -44,17 +44,16 @@ def model_weights(arrays=NAMED):
     )
 
 
-def test_a_pytorch_import_is_named_and_repaired():
-    report = ri.diff(NAMED, state_dict())
+def test_a_pytorch_copy_is_correctly_converted_in_either_order():
+    for report in (ri.diff(NAMED, state_dict()), ri.diff(state_dict(), NAMED)):
+        assert (report.verdict, report.conversion) == ("same", ("pytorch", "keras"))
+        assert report.repaired == ri.Weights(NAMED)
+
+
+def test_pytorchs_arrays_where_kerass_are_expected_are_named_and_repaired():
+    report = ri.diff(NAMED, state_dict(), layouts=("keras", "keras"))
     assert set(report.kinds) == {"transposed", "flatten-order", "extra-arrays"}
     assert report.repaired == ri.Weights(NAMED)
-
-
-def test_the_way_back_to_pytorch_is_named_too():
-    expected = {name: array for name, array in state_dict().items() if array.ndim}
-    report = ri.diff(expected, NAMED)
-    assert set(report.kinds) == {"transposed", "flatten-order"}
-    assert report.repaired == ri.Weights(expected)
 
 
 @pytest.mark.parametrize("kind", ["transposed", "reshaped", "flatten-order", "flipped-kernel"])

@@ -10,12 +10,12 @@ from refimpl.errors import InputError, check_choice
 from refimpl.files.keras_entries import Entry
 from refimpl.files.keras_writing import config_of
 from refimpl.files.model_formats import read_model_file
-from refimpl.files.pytorch_layout import from_pytorch
+from refimpl.layouts.architecture import arrays_for_model
+from refimpl.layouts.sides import as_tffs_lists
+from refimpl.layouts.table import LAYOUTS
 from refimpl.weight_checks import check_arrays
 from refimpl.weight_reading.holders import WeightSet, standard_names, unpack
 from refimpl.weights import Weights, WeightsLike
-
-LAYOUTS = ("keras", "pytorch")
 
 
 def is_path(source: object) -> bool:
@@ -64,7 +64,9 @@ def label_weights(where: str, source: WeightsLike) -> Weights:
 
 
 def fit_to_model(where: str, weights: WeightSet, model: Model, layout: str) -> Weights:
-    is_pytorch = check_choice("layout", layout, LAYOUTS) == "pytorch"
-    arrays = from_pytorch(where, weights, model) if is_pytorch else weights
+    if check_choice("layout", layout, LAYOUTS) == "tff":
+        weights = as_tffs_lists(weights, len(model.parameters) - len(model.with_role("trainable")))
+    is_foreign = layout in ("pytorch", "flax")
+    arrays = arrays_for_model(where, weights, layout, model) if is_foreign else weights
     checked = check_arrays(where, arrays, model.parameters, model.dtype)
     return checked.map(lambda array: np.asarray(array, order="C"))

@@ -3,8 +3,10 @@
 Frameworks are recognized by their attributes, so none is imported.
 """
 
+import io
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -91,11 +93,29 @@ def unpack(where: str, holder: Any) -> WeightSet:
             second = _flatten(where, getattr(holder, f"non_trainable{suffix}"))
             flags = [True] * len(first) + [False] * len(second)
             return _weight_set(where, first + second, "trainable first", flags)
+    if hasattr(holder, "tensor_type"):  # Flower's Parameters
+        holder = [_from_npy(where, content) for content in holder.tensors]
     if not isinstance(holder, Iterable) or isinstance(holder, str | bytes):
         raise InputError(where, "weights", brief(holder), _HINT)
+    if isinstance(holder, Iterator | ItemsView | list):
+        holder = _as_mapping_if_named(list(itertools.islice(holder, MAX_ARRAYS + 1)))
     if isinstance(holder, Mapping | Weights):
         return with_positions_read(_weight_set(where, _flatten(where, holder), "saved"))
     return _weight_set(where, _flatten(where, holder), "layers")
+
+
+def _from_npy(where: str, content: bytes) -> Array:
+    try:
+        return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+    except (ValueError, MemoryError) as error:
+        hint = "Make them with Flower's ndarrays_to_parameters."
+        raise InputError(where, "arrays in NumPy's format", str(error), hint) from None
+
+
+def _as_mapping_if_named(items: list[Any]) -> Any:
+    """PyTorch's named_parameters() gives pairs of a name and a tensor."""
+    pairs = [it for it in items if isinstance(it, tuple) and len(it) == 2 and type(it[0]) is str]
+    return dict(pairs) if items and len(dict(pairs)) == len(items) else items
 
 
 def standard_names(weights: WeightSet) -> list[str]:
@@ -156,7 +176,8 @@ def framework_of(holder: Any) -> str | None:
 
 
 def has_pytorch_names(names: Iterable[Any]) -> bool:
-    return any(re.search(r"(^|[./])weight$", str(name)) for name in names)
+    pattern = r"(^|[./])(weight|weight_hh(_l\d+)?|in_proj_weight)$"
+    return any(re.search(pattern, str(name)) for name in names)
 
 
 def keras_model_branches(model: Any) -> bool:

@@ -8,13 +8,20 @@ from typing import NamedTuple
 from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
 from refimpl.weight_reading.holders import WeightSet, has_pytorch_names
-from refimpl.weight_reading.names import Words, layer_key, natural_key, parse, plain_name, series
+from refimpl.weight_reading.names import Words, natural_key, parse, plain_name
+from refimpl.weight_reading.pairing import (
+    Listing,
+    Partners,
+    Signatures,
+    by_names,
+    ordering_of,
+    pair_layers,
+)
 from refimpl.weights import Array
 
 _NAMES_SHOWN = 12
 _KERAS_WEIGHTS = {"kernel", "embeddings", "gamma"}  # PyTorch calls all three "weight"
 _RECURRENT_ARRAY = re.compile(r"(forward_|backward_)?(kernel|recurrent_kernel|bias)")
-_Signature = frozenset[tuple[str | None, Shape]]  # the roles and shapes of a layer's arrays
 
 
 class Wanted(NamedTuple):
@@ -69,14 +76,16 @@ def _by_own_names(given: WeightSet, wanted: Sequence[Wanted]) -> list[str] | Non
     names = [each.name for each in wanted]
     if set(names) == set(given.arrays):
         return names
-    keys = [(parse(name).layer, parse(name).role) for name in names]
-    parsed = {label: parse(label) for label in given.arrays}
-    for cut in range(min(len(name.layer) for name in parsed.values()) + 1):
-        if len({name.layer[:cut] for name in parsed.values()}) > 1:
-            break
-        labels = {(name.layer[cut:], name.role): label for label, name in parsed.items()}
-        if len(labels) == len(keys) and set(labels) == set(keys):
-            return [labels[key] for key in keys]
+    layers = [{parse(name).layer for name in each} for each in (names, given.arrays)]
+    return _labels_for(names, given, by_names(*layers) or {})
+
+
+def _labels_for(names: list[str], given: WeightSet, partners: Partners) -> list[str] | None:
+    """None unless the partners' arrays have just the roles that the layers need."""
+    labels: dict[object, str] = {parse(label)[:2]: label for label in given.arrays}
+    keys = [(partners.get(parse(name).layer), parse(name).role) for name in names]
+    if len(labels) == len(keys) and set(labels) == set(keys):
+        return [labels[key] for key in keys]
     return None
 
 
@@ -98,30 +107,15 @@ def _by_layers(where: str, given: WeightSet, wanted: Sequence[Wanted]) -> list[s
     names = [each.name for each in wanted]
     if not (_tells_roles(names) and _tells_roles(given.arrays)):
         return None
-    ours = _layers_by_signature({each.name: each.shape for each in wanted})
-    theirs = _layers_by_signature({label: array.shape for label, array in given.arrays.items()})
-    if {key: len(ours[key]) for key in ours} != {key: len(theirs[key]) for key in theirs}:
+    ours = _signatures({each.name: each.shape for each in wanted})
+    theirs = _signatures({label: array.shape for label, array in given.arrays.items()})
+    if collections.Counter(ours.values()) != collections.Counter(theirs.values()):
         return None
-    partner: dict[Words, Words] = {}
-    for signature, layers in ours.items():
-        alike = theirs[signature]
-        if given.branches and len(alike) > 1:
-            # An order of branches is no evidence, unless the layers' numbers bear it out.
-            if _numbering(alike) != _numbering(layers):
-                raise _cannot_tell_apart(where, alike, given)
-        else:
-            alike = _in_order(where, alike, given)
-        partner.update(zip(layers, alike, strict=True))
-    labels = {(parse(label).layer, parse(label).role): label for label in given.arrays}
-    return [labels[partner[parse(name).layer], parse(name).role] for name in names]
-
-
-def _numbering(layers: list[Words]) -> list[tuple[Words, int]]:
-    """Each layer's series and its rank there, which are the same each time a model is built."""
-    ranked = collections.defaultdict(list)
-    for layer in sorted(layers, key=lambda layer: [int(it) for it in layer if it.isdecimal()]):
-        ranked[series(layer)].append(layer)
-    return [(series(layer), ranked[series(layer)].index(layer)) for layer in layers]
+    partners, doubts = pair_layers(Listing(ours), Listing(theirs, ordering_of(given)))
+    if doubts:
+        labels = {parse(label).layer: label for label in reversed(given.arrays)}
+        raise cannot_tell_apart(where, [labels[layer] for layer in doubts[0]])
+    return _labels_for(names, given, partners)
 
 
 def _tells_roles(names: Iterable[str]) -> bool:
@@ -130,35 +124,16 @@ def _tells_roles(names: Iterable[str]) -> bool:
     return all(role for _, role in keys) and len(set(keys)) == len(keys)
 
 
-def _layers_by_signature(shapes: Mapping[str, Shape]) -> dict[_Signature, list[Words]]:
+def _signatures(shapes: Mapping[str, Shape]) -> dict[Words, Signatures]:
+    """The roles and shapes of each layer's arrays."""
     arrays = collections.defaultdict(set)
     for name, shape in shapes.items():
         arrays[parse(name).layer].add((parse(name).role, shape))
-    layers = collections.defaultdict(list)
-    for layer, signature in arrays.items():
-        layers[frozenset(signature)].append(layer)
-    return layers
+    return {layer: (frozenset(each),) for layer, each in arrays.items()}
 
 
-def _order_is_kept(given: WeightSet) -> bool:
-    """A mapping that is sorted by name, as JAX's and safetensors' are, has lost its order."""
-    return given.order == "saved" and list(given.arrays) != sorted(given.arrays)
-
-
-def _in_order(where: str, layers: list[Words], given: WeightSet) -> list[Words]:
-    """Layers that their shapes cannot tell apart, in the order in which they run."""
-    order_is_kept = _order_is_kept(given)
-    if given.numbers_give_order and len(set(map(series, layers))) == 1:
-        is_sorted_as_text = layers == sorted(layers)  # which puts 10 before 2
-        return layers if order_is_kept and not is_sorted_as_text else sorted(layers, key=layer_key)
-    if order_is_kept or len(layers) == 1:
-        return layers
-    raise _cannot_tell_apart(where, layers, given)
-
-
-def _cannot_tell_apart(where: str, layers: list[Words], given: WeightSet) -> InputError:
-    alike = {parse(label).layer: label for label in reversed(given.arrays)}
-    found = " and ".join(alike[layer] for layer in layers) + ", alike"
+def cannot_tell_apart(where: str, layers: Sequence[str]) -> InputError:
+    found = " and ".join(layers[:_NAMES_SHOWN]) + ", alike"
     hint = "Give the model's layers those names, or pass the arrays as a list in the model's order."
     return InputError(where, "names or shapes that tell layers apart", found, hint)
 
@@ -170,7 +145,7 @@ def _by_position(where: str, given: WeightSet, wanted: Sequence[Wanted]) -> list
     names = [each.name for each in wanted]
     shapes_differ = len({each.shape for each in wanted}) == len(wanted)
     # If only some of the names are the model's, the others are probably mistyped.
-    if (_order_is_kept(given) or shapes_differ) and set(names).isdisjoint(labels):
+    if (ordering_of(given).is_kept or shapes_differ) and set(names).isdisjoint(labels):
         return labels
     expected = "the names " + _some(f"{each.name!r} {each.shape}" for each in wanted)
     found = _some(f"{label!r} {array.shape}" for label, array in given.arrays.items())
@@ -213,6 +188,10 @@ def _check_fit(where: str, label: str, array: Array, wanted: Wanted, by_role: bo
     if by_role and _roles_conflict(label, wanted.name):
         hint = "The shape fits, but the name is another array's. Check the order and the model."
         raise InputError(where, f"a layer's {parse(wanted.name).term}", label, hint)
+    check_not_quantized(where, array, source)
+
+
+def check_not_quantized(where: str, array: Array, source: str = "") -> None:
     # Whole numbers that someone typed arrive as int32 or int64, and mean what they say.
     if array.dtype.kind != "f" and array.dtype.itemsize < 4:
         hint = (

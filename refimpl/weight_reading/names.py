@@ -50,6 +50,20 @@ def plain_name(name: str) -> str:
     return _IN_CELL.sub(r"/\1", _DIRECTION.sub(r"/\1_\2", name.removesuffix(":0")))
 
 
+def unwrapped(name: str) -> str:
+    """Without what DataParallel, torch.compile and Opacus put into PyTorch's names.
+
+    >>> unwrapped("module._orig_mod.body.module.0.weight")
+    'body.0.weight'
+    """
+    return re.sub(r"(?<![^.])(?:_?module|_orig_mod)\.", "", name)
+
+
+def is_counter(name: str) -> bool:
+    """PyTorch's BatchNorm counts its batches, and no output depends on the count."""
+    return name.endswith("num_batches_tracked")
+
+
 def words_of(name: str) -> Words:
     """Runs of letters and runs of digits, without TensorFlow's ":0"."""
     return tuple(re.findall(r"[^\W\d_]+|\d+", re.sub(r":\d+$", "", name).lower()))

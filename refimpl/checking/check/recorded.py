@@ -10,7 +10,7 @@ from refimpl.checking.check.trace import Trace
 from refimpl.descriptions.external import ExternalModel
 from refimpl.descriptions.model import Model, Parameter
 from refimpl.descriptions.recipes import Recipe
-from refimpl.files.pytorch_layout import from_pytorch
+from refimpl.layouts.architecture import arrays_for_model
 from refimpl.weight_checks import check_arrays
 from refimpl.weight_reading.holders import has_pytorch_names, unpack
 from refimpl.weight_reading.names import names_a_statistic
@@ -78,7 +78,8 @@ class Reader:
         parameters = parameters or self.model.parameters
         loaded: object = Weights(arrays.items())
         if self.converts and isinstance(self.model, Model):
-            loaded = from_pytorch(where, unpack(where, loaded), self.model, parameters)
+            given = unpack(where, loaded)
+            loaded = arrays_for_model(where, given, "pytorch", self.model, parameters)
         with np.errstate(over="ignore"):  # what does not fit the dtype is reported as infinite
             weights = check_arrays(where, loaded, parameters, self.model.dtype)
         if not isinstance(self.model, ExternalModel):

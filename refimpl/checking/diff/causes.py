@@ -1,11 +1,12 @@
 """The words for each fault of a weight set: what was seen, and how to put it right."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from refimpl.checking.diff.diagnosis import Pair
 from refimpl.checking.diff.entries import Entry
+from refimpl.checking.diff.mistakes import Mistake
 from refimpl.checking.diff.pairing import Pairing
 from refimpl.checking.findings import Cause
 from refimpl.text import listing
@@ -20,6 +21,34 @@ _LAYOUT_FIXES = {
     "flatten-order": "Keras flattens height, width, channels and PyTorch channels first. Reorder",
     "flipped-kernel": "Keras and PyTorch correlate, while Theano and SciPy convolve. Flip back",
 }
+_MISTAKE_FIXES = {
+    "transposed": (
+        "PyTorch's kernels are (outputs, inputs, height, width), and Keras's and Flax's (height, "
+        "width, inputs, outputs). Transpose attention's before you split or join its heads."
+    ),
+    "reshaped": "Reshaping keeps the order in memory, so convert with a transpose.",
+    "flatten-order": "Keras and Flax flatten height, width, channels, and PyTorch channels first.",
+    "channel-order": "That is right only if the two models get their colours in opposite orders.",
+    "statistics-exchanged": "In every framework the mean comes before the variance.",
+    "gate-order": (
+        "An LSTM's gates are input, forget, candidate, output everywhere. A GRU's are update, "
+        "reset, candidate in Keras, and reset, update, candidate in PyTorch."
+    ),
+    "recurrent-bias": (
+        "An LSTM's one bias is bias_ih + bias_hh. A GRU keeps both, stacked in that order in Keras."
+    ),
+    "reset-after": "It computes another function. Build it with reset_after=True.",
+    "qkv-order": "PyTorch's in_proj holds all of the query, then the key, then the value.",
+    "head-order": "Each head's values lie together: reshape to (heads, size), not (size, heads).",
+}
+
+
+def name_mistakes(mistakes: Mapping[str, Mistake]) -> Iterator[Cause]:
+    """`mistakes` are by the label of the array that has them."""
+    for kind in _distinct(mistake.kind for mistake in mistakes.values()):
+        where = tuple(label for label, mistake in mistakes.items() if mistake.kind == kind)
+        seen = "; ".join(_distinct(mistakes[label].seen for label in where)[:3])
+        yield Cause(kind, f"{seen[0].upper()}{seen[1:]}.", _MISTAKE_FIXES[kind], where)
 
 
 def name_causes(pairing: Pairing, pairs: dict[int, Pair]) -> tuple[Cause, ...]:
@@ -41,7 +70,7 @@ def _distinct(texts: Iterable[str]) -> list[str]:
 
 def _layout(kind: str, pairs: list[Pair]) -> tuple[str, str]:
     moves = "; ".join(_distinct(pair.effects[kind] for pair in pairs)[:3])
-    undos = _distinct(f"array{pair.transform.layout.undo}" for pair in pairs if pair.transform)
+    undos = _distinct(f"array{pair.transform.way.undo}" for pair in pairs if pair.transform)
     return f"The values are all there: {moves}.", f"{_LAYOUT_FIXES[kind]}: {listing(undos, 3)}"
 
 

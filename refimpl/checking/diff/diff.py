@@ -1,53 +1,167 @@
 """Comparing two sets of weights, and naming what happened between them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from refimpl.checking.diff import thresholds
-from refimpl.checking.diff.causes import name_causes
+from refimpl.checking.diff.across_layouts import Comparison, compare
+from refimpl.checking.diff.causes import name_causes, name_mistakes
 from refimpl.checking.diff.diagnosis import Pair, diagnose
-from refimpl.checking.diff.entries import read_side
+from refimpl.checking.diff.entries import side_of
 from refimpl.checking.diff.pairing import Pairing, named_after
 from refimpl.checking.diff.report import DiffReport, TensorDiff
-from refimpl.checking.diff.transforms import EXACT, finite_blocks, likely_layouts
+from refimpl.checking.diff.transforms import EXACT, finite_blocks, likely_rearrangements
 from refimpl.descriptions.model import Model
-from refimpl.errors import check_kind
+from refimpl.errors import InputError, brief, check_kind
+from refimpl.files.conversion_sides import Given, read_given, with_lists_apart
+from refimpl.files.convert import in_place_of
+from refimpl.layouts.table import TITLES
+from refimpl.text import listing
+from refimpl.weight_reading.holders import MAX_ARRAYS, WeightSet
 from refimpl.weights import Weights, WeightsLike
 
 _REVERSIBLE = {"reordered", "transposed", "reshaped", "flatten-order", "flipped-kernel", "scaled"}
 
 
-def diff(expected: WeightsLike, observed: WeightsLike, model: Model | None = None) -> DiffReport:
+def diff(
+    expected: WeightsLike,
+    observed: WeightsLike,
+    model: Model | None = None,
+    *,
+    layouts: Sequence[str | None] | None = None,
+) -> DiffReport:
     """Whether `observed` holds the weights in `expected`, and if not, why.
 
     Each is a list or mapping of arrays, a `Weights`, a state, TFF's `ModelWeights`, a Keras or TFF
     model, or a file's path. `model` gives a plain list its names, and says how each array starts.
 
-    >>> kernel = np.arange(6.0).reshape(2, 3)
-    >>> report = diff({"dense/kernel:0": kernel}, {"fc1.weight": kernel.T})
-    >>> report.verdict, report.kinds, report.repaired
-    ('different', ['transposed'], Weights(dense/kernel:0: float64[2, 3]))
-    """
-    expected_side = read_side("expected", expected)
-    observed_side = read_side("observed", observed)
-    with np.errstate(all="ignore"):  # what overflows fails its test
-        if model is not None:
-            hint = "Leave it out: a Keras model can itself be one of the two sets."
-            check_kind("diff(model)", model, (Model,), hint)
-            expected_side = named_after(model, expected_side)
-        pairing = Pairing(expected_side, observed_side)
-        pairs = diagnose(pairing)
-        tensors = tuple(_tensors(pairing, pairs))
+    `layouts` has one of "keras", "tff", "pytorch" and "flax" for each, or None to go by its names.
+    If they differ, "same" means correctly converted, and `repaired` is the correct conversion: of
+    `expected` if `layouts` is given and `model` is not, and otherwise into Keras's layout.
 
+    >>> kernel = np.arange(4.0).reshape(2, 2)
+    >>> report = diff({"fc.weight": kernel}, {"dense/kernel:0": kernel})
+    >>> report.verdict, report.kinds, report.repaired
+    ('different', ['transposed'], Weights(dense/kernel:0: float64[2, 2]))
+    """
+    if model is not None:
+        hint = "Leave it out: a Keras model can itself be one of the two sets."
+        check_kind("diff(model)", model, (Model,), hint)
+    if layouts is not None and (not isinstance(layouts, tuple | list) or len(layouts) != 2):
+        hint = "For example, layouts=('pytorch', 'keras')."
+        raise InputError("diff(layouts)", "one for each set", brief(layouts), hint)
+    stated = layouts or (None, None)
+    first = read_given("expected", expected, stated[0])
+    second = read_given("observed", observed, stated[1])
+    for given in (first, second):
+        if len(given.weights.arrays) > MAX_ARRAYS:
+            limit = f"at most {MAX_ARRAYS:,} arrays"
+            raise InputError(given.where, limit, "more", "Compare a part.")
+    if model and first.layout is None:
+        first = replace(first, layout="keras")
+    first, second = with_lists_apart(first, second, model), with_lists_apart(second, first, model)
+    with np.errstate(all="ignore"):  # what overflows fails its test
+        if {first.layout, second.layout} in ({None, "pytorch"}, {None, "flax"}):
+            return _with_one_unknown(first, second, model)
+        return _compare(first, second, model, in_this_order=bool(layouts) and not model)
+
+
+def _compare(first: Given, second: Given, model: Model | None, in_this_order: bool) -> DiffReport:
+    layouts = first.arrays_layout, second.arrays_layout
+    if None in layouts or layouts[0] == layouts[1]:
+        return _in_one_layout(first, second, model)
+    if layouts[0] == "keras" and not in_this_order:
+        report = _across_layouts(second, first, model)
+        return replace(report, tensors=tuple(map(_mirrored, report.tensors)))
+    return _across_layouts(first, second, model)
+
+
+def _with_one_unknown(first: Given, second: Given, model: Model | None) -> DiffReport:
+    """The other set is PyTorch's or Flax's, so this one may be a copy of it or Keras's."""
+    unknown, known = (first, second) if first.layout is None else (second, first)
+    reports = {}
+    for layout in (str(known.layout), "keras"):
+        a, b = (replace(it, layout=layout) if it is unknown else it for it in (first, second))
+        reports[layout] = _compare(a, b, model, in_this_order=False)
+    # Arrays of other shapes could not even be loaded, which rules their layout out.
+    fitting = {layout: it for layout, it in reports.items() if it.shapes_fit} or reports
+    layout = min(fitting, key=lambda it: sum(t.verdict == "different" for t in fitting[it].tensors))
+    report = fitting[layout]
+    note = f"Nothing says whose layout {unknown.where} has, and it fits {TITLES[layout]}'s best."
+    if len(fitting) == 1:
+        note = f"By its shapes, {unknown.where} has {TITLES[layout]}'s layout."
+    elif report.ok and not all(it.ok for it in fitting.values()):
+        other = next(TITLES[it] for it in reports if it != layout)
+        note = (
+            f"{unknown.where} is right if it has {TITLES[layout]}'s layout, and not if {other}'s."
+        )
+        report = replace(report, verdict="inconclusive", _repair=None)
+    return replace(report, notes=(f"{note} Pass layouts= (--layouts) to say.", *report.notes))
+
+
+def _in_one_layout(first: Given, second: Given, model: Model | None) -> DiffReport:
+    expected = side_of(first)
+    if model is not None and first.layout not in ("pytorch", "flax"):
+        expected = named_after(model, expected)
+    pairing = Pairing(expected, side_of(second))
+    pairs = diagnose(pairing)
+    tensors = tuple(_tensors(pairing, pairs))
     verdict = _verdict(tensors)
     repairable = len(pairs) == len(pairing.expected) and all(
         pair.transform and pair.effects.keys() <= _REVERSIBLE for pair in pairs.values()
     )
-    repair = partial(_repaired, list(pairs.values())) if repairable else None
-    notes = tuple(_notes(pairing, verdict, tensors))
-    return DiffReport(verdict, name_causes(pairing, pairs), tensors, notes, repair)
+    counters = first.weights if first.layout == "pytorch" else None
+    repair = partial(_repaired, list(pairs.values()), counters) if repairable else None
+    notes = [*_notes_on_order(pairing), *_notes(pairing, verdict, tensors)]
+    is_transposed = any("transposed" in tensor.kinds for tensor in tensors)
+    if is_transposed and None in (first.layout, second.layout):
+        notes.append("Both were taken to have one layout. If one is PyTorch's, pass layouts=.")
+    causes = name_causes(pairing, pairs)
+    return DiffReport(verdict, causes, tensors, tuple(notes), repair, _shapes_fit(tensors))
+
+
+def _across_layouts(source: Given, result: Given, model: Model | None) -> DiffReport:
+    done = compare(source, result, model)
+    pairing = Pairing(*done.sides(), by_labels=True)
+    pairs = diagnose(pairing)
+    converted = tuple(_tensors(pairing, pairs))
+    tensors = tuple(_traced_back(tensor, done) for tensor in converted)
+    verdict = _verdict(tensors)
+    verdict = "inconclusive" if done.doubts and verdict != "different" else verdict
+    causes = (*name_mistakes(done.mistakes), *name_causes(pairing, pairs))
+    is_finite = not any(entry.non_finite for entry in pairing.expected)
+    repair = done.repaired if done.is_repairable and is_finite else None
+    notes = (*done.notes(), *_notes(pairing, verdict, tensors))
+    layouts = str(source.layout), str(result.layout)
+    return DiffReport(verdict, causes, tensors, notes, repair, _shapes_fit(converted), layouts)
+
+
+def _traced_back(tensor: TensorDiff, done: Comparison) -> TensorDiff:
+    """Under the source's names, and with the mistake that was made in it."""
+    if mistake := done.mistakes.get(str(tensor.name)):
+        kinds = tuple(dict.fromkeys([mistake.kind, *tensor.kinds]))
+        tensor = replace(tensor, verdict="different", gap=None, kinds=kinds)
+    if origins := done.origins.get(str(tensor.name)):
+        shape = next(iter(origins.values())).shape
+        tensor = replace(tensor, name=listing(list(origins), 2), shape=shape)
+    return tensor
+
+
+def _mirrored(tensor: TensorDiff) -> TensorDiff:
+    return replace(
+        tensor,
+        name=tensor.observed_name,
+        shape=tensor.observed_shape,
+        observed_name=tensor.name,
+        observed_shape=tensor.shape,
+    )
+
+
+def _shapes_fit(tensors: Sequence[TensorDiff]) -> bool:
+    return all(tensor.shape == tensor.observed_shape for tensor in tensors)
 
 
 def _verdict(tensors: tuple[TensorDiff, ...]) -> str:
@@ -57,12 +171,11 @@ def _verdict(tensors: tuple[TensorDiff, ...]) -> str:
     return "rounding" if verdicts <= {"same", "rounding"} else "different"
 
 
-def _repaired(pairs: list[Pair]) -> Weights:
-    return Weights(
-        (pair.expected.label, pair.transform.undone(pair.expected.array))
-        for pair in pairs
-        if pair.transform
-    )
+def _repaired(pairs: list[Pair], with_counters: WeightSet | None) -> Weights:
+    arrays = {
+        it.expected.label: it.transform.undone(it.expected.array) for it in pairs if it.transform
+    }
+    return Weights(in_place_of(with_counters, arrays) if with_counters else arrays)
 
 
 def _tensors(pairing: Pairing, pairs: dict[int, Pair]) -> Iterator[TensorDiff]:
@@ -106,10 +219,10 @@ def _describe(pair: Pair) -> str:
     size = pair.expected.array.size
     if size != pair.observed.array.size:
         return "another size"
-    cosine, layout = likely_layouts(pair.expected, pair.observed)[0]
+    cosine, way = likely_rearrangements(pair.expected, pair.observed)[0]
     is_close = cosine > thresholds.CLOSE_COSINE and size >= thresholds.MIN_VALUES_FOR_CLOSE
-    if layout.moves and is_close:
-        return f"close, but not equal, once {' and '.join(layout.moves)} is undone"
+    if way.moves and is_close:
+        return f"close, but not equal, once {' and '.join(way.moves)} is undone"
     if not pair.same_shape:
         return "another shape"
     expected = pair.expected.finite
@@ -130,11 +243,14 @@ def _describe(pair: Pair) -> str:
     return f"off by {100 * gap / length:.3g}%"
 
 
-def _notes(pairing: Pairing, verdict: str, tensors: tuple[TensorDiff, ...]) -> Iterator[str]:
-    """What the verdict does not cover."""
+def _notes_on_order(pairing: Pairing) -> Iterator[str]:
     order = [j for _, j in sorted(pairing.intended.items())]
     if pairing.by_name and order != sorted(order):
         yield "Arrays were paired by name. Their order differs, so do not pass them on as a list."
+
+
+def _notes(pairing: Pairing, verdict: str, tensors: tuple[TensorDiff, ...]) -> Iterator[str]:
+    """What the verdict does not cover."""
     constants = [(e.array.shape, e.constant) for e in pairing.expected if e.constant is not None]
     if verdict != "different" and len(constants) > len(set(constants)):
         yield "Some arrays are equal and constant, so a swap among them could not show."

@@ -7,11 +7,13 @@ import numpy as np
 
 from refimpl.checking.diff.thresholds import SAMPLE_SIZE
 from refimpl.descriptions.model import Parameter
-from refimpl.errors import InputError
-from refimpl.files.weights import read_weights
-from refimpl.weight_reading.holders import MAX_ARRAYS, Order
+from refimpl.files.conversion_sides import Given
+from refimpl.layouts.sides import without_counters
+from refimpl.weight_reading.holders import Order
 from refimpl.weight_reading.names import ArrayName, parse
-from refimpl.weights import Array, WeightsLike
+from refimpl.weights import Array
+
+_BLOCK = 2**18  # values
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,8 @@ class Entry:
     named: bool = False
     trainable: bool | None = None
     parameter: Parameter | None = None
+    is_pytorch: bool = False
+    has_arrived: bool = False  # its layer is known to hold the values that were sent, in some order
 
     @property
     def name(self) -> ArrayName:
@@ -89,12 +93,20 @@ class Side:
         return all(entry.named for entry in self.entries)
 
 
-def read_side(where: str, source: WeightsLike) -> Side:
-    weights = read_weights(where, source)
-    if len(weights.arrays) > MAX_ARRAYS:
-        raise InputError(where, f"at most {MAX_ARRAYS:,} arrays", "more", "Compare a part.")
+def side_of(given: Given) -> Side:
+    is_pytorch = given.layout == "pytorch"
+    weights = without_counters(given.weights, given.layout) if is_pytorch else given.weights
     entries = [
-        Entry(label, array, weights.named, weights.trainable.get(label))
+        Entry(label, array, weights.named, weights.trainable.get(label), is_pytorch=is_pytorch)
         for label, array in weights.arrays.items()
     ]
     return Side(entries, weights.order)
+
+
+def are_equal(a: Array, b: Array) -> bool:
+    """A block at a time, which stops early and takes no memory to speak of."""
+    if a.shape != b.shape or a.size <= _BLOCK:
+        return np.array_equal(a, b)
+    axis = int(np.argmax(a.shape))
+    blocks = (np.array_split(array, min(a.size // _BLOCK, a.shape[axis]), axis) for array in (a, b))
+    return all(map(np.array_equal, *blocks))

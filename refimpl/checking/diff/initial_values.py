@@ -67,6 +67,11 @@ def _fitting_distributions(expected: Entry, observed: Entry) -> list[_Distributi
         return []
     shape = observed.array.shape or (1,)
     choices = [expected.parameter.initializer] if expected.parameter else _USUAL
+    if observed.is_pytorch:
+        # A recurrent layer's bound goes by its units, which are a quarter or a third of its rows.
+        fans = [math.prod(shape[1:]), shape[0] / 4, shape[0] / 3]
+        choices = [*choices, *(initializers.RandomUniform(-(n**-0.5), n**-0.5) for n in fans)]
+        shape = (*shape[2:], *shape[1::-1])
     distributions = (_distribution(initializer, shape) for initializer in choices)
     return [each for each in distributions if each and each.fits(observed)]
 
@@ -74,12 +79,27 @@ def _fitting_distributions(expected: Entry, observed: Entry) -> list[_Distributi
 def is_reset(expected: Entry, observed: Entry) -> bool:
     """Whether the array is filled with zeros, or with the constant that it starts from."""
     if observed.constant is None:
-        return False
+        return _is_new_lstm_bias(observed.array)
     start = expected.parameter and expected.parameter.initializer
     if isinstance(start, initializers.Constant):
         at_start = math.isclose(observed.constant, start.value, rel_tol=thresholds.BOUND_TOLERANCE)
         return at_start or observed.constant == 0
     return observed.constant in ((0, 1) if observed.array.ndim == 1 else (0,))
+
+
+def _is_new_lstm_bias(array: Array) -> bool:
+    """Keras starts the forget gate's at 1, and the other three at 0."""
+    is_quartered = array.ndim == 1 and array.size > 0 and array.size % 4 == 0
+    return is_quartered and bool((array.reshape(4, -1).T == [0, 1, 0, 0]).all())
+
+
+def _is_orthogonal(entry: Entry) -> bool:
+    """As a recurrent kernel starts. The first step of training ends that."""
+    if entry.array.ndim != 2 or entry.array.size < 2:
+        return False
+    wide = entry.array if len(entry.array) <= entry.array.shape[1] else entry.array.T
+    rows = wide[: thresholds.ORTHOGONAL_ROWS].astype(np.float64)
+    return np.allclose(rows @ rows.T, np.eye(len(rows)), 0, thresholds.ORTHOGONAL_TOLERANCE)
 
 
 def is_drawn(expected: Entry, observed: Entry) -> bool:
@@ -89,17 +109,25 @@ def is_drawn(expected: Entry, observed: Entry) -> bool:
 
 def is_initial_kernel(expected: Entry, observed: Entry, bias: BiasState) -> bool:
     """Trained kernels often keep an initializer's spread, so its bound and the bias decide."""
-    fitting = _fitting_distributions(expected, observed)
-    if not fitting or (expected.extremes == observed.extremes and expected.constant is None):
+    if observed.has_arrived or (
+        expected.extremes == observed.extremes and expected.constant is None
+    ):
+        return False
+    if _is_orthogonal(observed):
+        return not _is_orthogonal(expected) or _are_unrelated(*_samples(expected, observed))
+    if not (fitting := _fitting_distributions(expected, observed)):
         return False
     filled = [each for each in fitting if each.is_filled_to_bound(observed)]
-    a = expected.sample
-    b = observed.finite[expected.sample_positions].astype(np.float64)
+    a, b = _samples(expected, observed)
     if _are_unrelated(a, b):
         return bool(filled) or bias != "changed"
     # Related values may be the very ones that the training of the expected array started from.
     expected_is_trained = bias == "reset" or not all(each.contains(expected) for each in filled)
     return expected_is_trained and bool(np.mean(a != b) > thresholds.MIN_TRAINED_SHARE)
+
+
+def _samples(expected: Entry, observed: Entry) -> tuple[Array, Array]:
+    return expected.sample, observed.finite[expected.sample_positions].astype(np.float64)
 
 
 def _are_unrelated(a: Array, b: Array) -> bool:

@@ -4,6 +4,7 @@ Names or positions say which it is meant to be. Values say which it is, and they
 """
 
 import itertools
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from refimpl.checking.diff import thresholds
-from refimpl.checking.diff.entries import Entry, Side
+from refimpl.checking.diff.entries import Entry, Side, are_equal
 from refimpl.checking.diff.transforms import (
     Transform,
     ValueChange,
@@ -23,7 +24,9 @@ from refimpl.checking.diff.transforms import (
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.shapes import Shape
 from refimpl.errors import InputError
-from refimpl.weight_reading.names import Words, layer_key, series, words_of
+from refimpl.weight_reading.holders import WeightSet
+from refimpl.weight_reading.names import Words, series, unwrapped, words_of
+from refimpl.weight_reading.pairing import Listing, ordering_of, pair_layers
 
 Item = TypeVar("Item")
 Pairs = dict[int, int]  # expected position -> observed position
@@ -36,14 +39,19 @@ _ORDER_KNOWN = {"layers": 2, "saved": 2, "trainable first": 1, "none": 0}
 class Pairing:
     """`intended` has the pairs that names or positions promise, and `partners` the real ones."""
 
-    def __init__(self, expected: Side, observed: Side) -> None:
+    def __init__(self, expected: Side, observed: Side, *, by_labels: bool = False) -> None:
+        """`by_labels`: an array's partner has its very label, or else it has none."""
         if _ORDER_KNOWN[expected.order] < _ORDER_KNOWN[observed.order]:
             expected = _ordered_like(observed, expected)
         else:
             observed = _ordered_like(expected, observed)
         self.expected = expected.entries
         self.observed = observed.entries
-        self.intended, self.by_name = _intended_pairs(expected, observed)
+        self.intended, self.by_name = (
+            (_same_labels(self.expected, self.observed), True)
+            if by_labels
+            else _intended_pairs(expected, observed)
+        )
         self.partners: Pairs = {}
         self._floors = rounding_floors(self.expected)
         self._transforms: dict[tuple[int, int], Transform | None] = {}
@@ -94,7 +102,7 @@ class Pairing:
         }
 
     def _equal(self, i: int, j: int) -> bool:
-        return np.array_equal(self.expected[i].array, self.observed[j].array)
+        return are_equal(self.expected[i].array, self.observed[j].array)
 
     def _is_proved(self, i: int, j: int) -> bool:
         found = self.transform(i, j)
@@ -262,16 +270,20 @@ def _intended_pairs(expected: Side, observed: Side) -> tuple[Pairs, bool]:
     return {index: index for index in range(len(expected.entries))}, False
 
 
+def _same_labels(expected: Sequence[Entry], observed: Sequence[Entry]) -> Pairs:
+    places = {entry.label: j for j, entry in enumerate(observed)}
+    return {i: places[entry.label] for i, entry in enumerate(expected) if entry.label in places}
+
+
 def pair_by_name(expected: Sequence[Entry], observed: Sequence[Entry]) -> Pairs | None:
     """None if the names say nothing."""
-    places = {entry.label: j for j, entry in enumerate(observed)}
-    if places.keys() == {entry.label for entry in expected}:
-        return {i: places[entry.label] for i, entry in enumerate(expected)}
+    if len(pairs := _same_labels(expected, observed)) == len(expected) == len(observed):
+        return pairs
     same_words = _pair_by_key(
         range(len(expected)),
         range(len(observed)),
-        lambda i: words_of(expected[i].label),
-        lambda j: words_of(observed[j].label),
+        lambda i: words_of(unwrapped(expected[i].label)),
+        lambda j: words_of(unwrapped(observed[j].label)),
     )
     if len(same_words) == min(len(expected), len(observed)):
         return same_words
@@ -280,9 +292,15 @@ def pair_by_name(expected: Sequence[Entry], observed: Sequence[Entry]) -> Pairs 
     right = _layers(observed)
     if not left or not right:
         return same_words or None
+
+    def distance(ours: Words, theirs: Words) -> float:
+        a, b = _main(left[ours], expected), _main(right[theirs], observed)
+        return math.dist(a.extremes, b.extremes)
+
+    partners = pair_layers(_listing(left, expected), _listing(right, observed), distance).partners
     pairs = {
         i: right[partner][role]
-        for layer, partner in _pair_layers(left, right, expected, observed).items()
+        for layer, partner in partners.items()
         for role, i in left[layer].items()
         if role in right[partner]
     }
@@ -292,42 +310,22 @@ def pair_by_name(expected: Sequence[Entry], observed: Sequence[Entry]) -> Pairs 
 
 
 def _layers(entries: Sequence[Entry]) -> Layers:
-    """Layers in the order given, except that those of one series go by number: 2 before 10."""
     layers: Layers = defaultdict(dict)
     for index, entry in enumerate(entries):
         if entry.name.role:
             layers[entry.name.layer].setdefault(entry.name.role, index)
-    ordered = _pair_by_key(layers, sorted(layers, key=layer_key), series, series)
-    return {layer: layers[layer] for layer in ordered.values()}
+    return dict(layers)
 
 
-def _pair_layers(
-    left: Layers, right: Layers, expected: Sequence[Entry], observed: Sequence[Entry]
-) -> dict[Words, Words]:
-    """By name if one side has all the other's. Otherwise in order: by shape, and then by rank."""
-    if left.keys() <= right.keys() or right.keys() <= left.keys():
-        return {layer: layer for layer in left if layer in right}
-    left_shapes = _main_shapes(left, expected)
-    right_shapes = _main_shapes(right, observed)
-    same_ranks = list(map(len, left_shapes.values())) == list(map(len, right_shapes.values()))
-    if same_ranks and sorted(left_shapes.values()) != sorted(right_shapes.values()):
-        return dict(zip(left, right, strict=True))  # the same layers, with some resized
-    pairs = _pair_by_key(left, right, left_shapes.__getitem__, right_shapes.__getitem__)
-    taken = set(pairs.values())
-    return pairs | _pair_by_key(
-        [layer for layer in left if layer not in pairs],
-        [layer for layer in right if layer not in taken],
-        lambda layer: len(left_shapes[layer]),
-        lambda layer: len(right_shapes[layer]),
-    )
+def _main(roles: dict[str, int], entries: Sequence[Entry]) -> Entry:
+    return max((entries[index] for index in roles.values()), key=lambda entry: entry.array.ndim)
 
 
-def _main_shapes(layers: Layers, entries: Sequence[Entry]) -> dict[Words, Shape]:
-    """The sorted shape of each layer's array with the most axes."""
-    return {
-        layer: max((_sorted_shape(entries[index]) for index in roles.values()), key=len)
-        for layer, roles in layers.items()
-    }
+def _listing(layers: Layers, entries: Sequence[Entry]) -> Listing:
+    """A layer's partner has its sorted shape or, if it was resized, at least its rank."""
+    shapes = {layer: _sorted_shape(_main(roles, entries)) for layer, roles in layers.items()}
+    ordering = ordering_of(WeightSet({entry.label: entry.array for entry in entries}, "saved"))
+    return Listing({layer: (shape, len(shape)) for layer, shape in shapes.items()}, ordering)
 
 
 def named_after(model: Model, side: Side) -> Side:

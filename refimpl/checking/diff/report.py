@@ -8,6 +8,7 @@ from typing import Any
 
 from refimpl.checking.findings import Cause, Report
 from refimpl.descriptions.shapes import Shape
+from refimpl.layouts.table import TITLES
 from refimpl.weights import Weights
 
 _ROWS_SHOWN = 24
@@ -29,19 +30,30 @@ class TensorDiff:
 
 @dataclass(frozen=True, repr=False)
 class DiffReport(Report):
-    """The verdict is "same" (equal values), "rounding" (a few float32 ulps) or "different"."""
+    """The verdict is "same" (equal values), "rounding" (a few float32 ulps) or "different".
+
+    Across layouts, "same" means correctly converted. It is "inconclusive" where that depends on
+    something unknown, such as a layout; the notes say what.
+    """
 
     verdict: str
     causes: tuple[Cause, ...]
     tensors: tuple[TensorDiff, ...]
     notes: tuple[str, ...]
     _repair: Callable[[], Weights] | None = field(compare=False)
+    shapes_fit: bool = True  # whether each array has a partner of the shape that it should have
+    conversion: tuple[str, str] | None = (
+        None  # the source's layout and the result's, if they differ
+    )
 
     passing = ("same", "rounding")
 
     @cached_property
     def repaired(self) -> Weights | None:
-        """The observed values in the expected order, layout and scale; None if any is lost."""
+        """The observed values in the expected order, layout and scale; None if any is lost.
+
+        Across layouts it is the correct conversion, with the result's names and order.
+        """
         return self._repair() if self._repair else None
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,27 +62,34 @@ class DiffReport(Report):
             "causes": [asdict(cause) for cause in self.causes],
             "tensors": [asdict(tensor) for tensor in self.tensors],
             "notes": list(self.notes),
+            "conversion": self.conversion,
             "repairable": self._repair is not None,
         }
 
     def headline(self) -> str:
         arrays = "1 array" if len(self.tensors) == 1 else f"{len(self.tensors)} arrays"
+        route = " to ".join(TITLES[layout] for layout in self.conversion or ())
+        if self.verdict == "inconclusive":
+            return "no fault was found, but there may be one that could not show."
+        if self.verdict == "same" and route:
+            return f"{arrays} correctly converted from {route}."
         if self.verdict == "same":
             return f"every value is equal, in {arrays}."
         if self.verdict == "rounding":
             gap = max(tensor.gap or 0.0 for tensor in self.tensors)
             return f"the largest gap, {gap:.1e}, is within a few float32 ulps."
         differing = sum(tensor.verdict not in self.passing for tensor in self.tensors)
-        text = f"{differing} of {arrays}."
+        text = f"{differing} of {arrays}" + (f", converted from {route}." if route else ".")
         if unexplained := sum(bool(tensor.unexplained) for tensor in self.tensors):
             return f"{text} No known cause reproduces {unexplained} of them."
-        return f"{text} All of it can be undone." if self._repair else text
+        remedy = "The right conversion is known." if route else "All of it can be undone."
+        return f"{text} {remedy}" if self._repair else text
 
     def details(self) -> Sequence[Any]:
         from rich.text import Text
 
         notes = [Text(note, "dim") for note in self.notes]
-        return notes if self.verdict == "same" else [self._table(), *notes]
+        return notes if self.verdict in ("same", "inconclusive") else [self._table(), *notes]
 
     def _table(self) -> Any:
         from rich.table import Column, Table

@@ -35,10 +35,10 @@ MIN_COSINE = 0.5
 # A cast can zero an array. It counts as zeroed if half its values are below this share of the
 # expected array's large ones.
 NEGLIGIBLE_SHARE = 1e-3
-# Cosines equal to this many digits are tied, and the simpler layout wins. float32 has seven.
+# Cosines equal to this many digits are tied, and the simpler way wins. float32 has seven.
 COSINE_DIGITS = 6
-# The right layout has a cosine near 1 and so ranks first; the others allow for ties.
-LAYOUTS_TRIED = 4
+# The right rearrangement has a cosine near 1 and so ranks first; the others allow for ties.
+REARRANGEMENTS_TRIED = 4
 # A 3-D convolution's kernel has 5 axes, in 120 orders. With more, there are too many to try.
 MAX_AXES = 5
 # Arrays tried as the partner of one that is not in its place, so that the search stays linear.
@@ -47,6 +47,13 @@ PARTNERS_TRIED = 3
 PROFILE_DISTANCE = 0.01
 # Series of layers compared for each place in a file without order. Real models have a handful.
 SERIES_TRIED = 64
+
+# Relative. Two layers of lengths further apart hold other values; bfloat16 accounts for 0.4%.
+SAME_LENGTH = 0.01
+# Relative. Lengths this close are of the same values; two draws of 1e8 differ by 1e-4.
+SAME_VALUES = 1e-10
+# A kernel of more input channels reads no picture, so nobody reverses them.
+MAX_COLOUR_CHANNELS = 4
 
 # Initial values. They cannot be reproduced, so these tests are statistical.
 
@@ -65,6 +72,9 @@ MIN_VALUES_FOR_EDGE = 200
 UNRELATED_COSINE = 0.1
 UNRELATED_DEVIATIONS = 4
 MAX_UNRELATED_COSINE = 0.95
+# Rows of an orthogonal matrix that are compared, and how far their products may be from 0 or 1.
+ORTHOGONAL_ROWS = 16
+ORTHOGONAL_TOLERANCE = 1e-5
 # Training moves most values. Below this share, the array was edited and not trained.
 MIN_TRAINED_SHARE = 0.25
 # A shorter bias fits some initializer by chance.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refimpl.checking.diff import thresholds
-from refimpl.checking.diff.entries import Entry
-from refimpl.checking.diff.layouts import Layout, layouts
+from refimpl.checking.diff.entries import Entry, are_equal
+from refimpl.checking.diff.rearrangements import Rearrangement, rearrangements
 from refimpl.weights import Array
 
 _BLOCK = 2**16  # values at a time, so that float64 copies stay in the cache
@@ -36,16 +36,16 @@ EXACT = ValueChange(np.equal)
 class Transform:
     """Applied to the expected array, it reproduces every finite value of the observed one."""
 
-    layout: Layout
+    way: Rearrangement
     change: ValueChange
 
     @property
     def effects(self) -> dict[str, str]:
-        return self.layout.moves | self.change.effects
+        return self.way.moves | self.change.effects
 
     def undone(self, like: Array) -> Array:
         """A new array: the observed values, with the layout and the scale undone."""
-        values = self.layout.view.reshape(like.shape)
+        values = self.way.view.reshape(like.shape)
         if self.change.factor != 1:
             values = values / np.float64(self.change.factor)
         return np.array(values, like.dtype, order="C")
@@ -56,22 +56,21 @@ def find_transform(expected: Entry, observed: Entry, floor: float) -> Transform 
 
     `floor` is the expected array's entry in `rounding_floors`.
     """
-    same_shape = expected.array.shape == observed.array.shape
-    if same_shape and np.array_equal(expected.array, observed.array):
-        return Transform(Layout(observed.array), EXACT)
+    if are_equal(expected.array, observed.array):
+        return Transform(Rearrangement(observed.array), EXACT)
     size = expected.array.size
     if size != observed.array.size or size in (expected.non_finite, observed.non_finite):
         return None
-    for similarity, layout in likely_layouts(expected, observed):
-        a, b = _samples(expected, layout)
-        if similarity < thresholds.MIN_COSINE and (layout.moves or not _is_zeroed(b, floor)):
+    for similarity, way in likely_rearrangements(expected, observed):
+        a, b = _samples(expected, way)
+        if similarity < thresholds.MIN_COSINE and (way.moves or not _is_zeroed(b, floor)):
             continue
         values = None
         for change in _changes(expected, observed, a, b, floor):
             if change.holds(a, b).all():
-                values = layout.view.ravel() if values is None else values
+                values = way.view.ravel() if values is None else values
                 if holds_everywhere(change.holds, expected.array.ravel(), values):
-                    return Transform(layout, change)
+                    return Transform(way, change)
     return None
 
 
@@ -90,12 +89,12 @@ def rounding_floors(entries: list[Entry]) -> list[float]:
     ]
 
 
-def likely_layouts(expected: Entry, observed: Entry) -> list[tuple[float, Layout]]:
+def likely_rearrangements(expected: Entry, observed: Entry) -> list[tuple[float, Rearrangement]]:
     """The layouts in which the two arrays point most nearly the same way, with that cosine."""
-    found = layouts(observed.array, expected.array.shape)
-    scored = [(abs(cosine(*_samples(expected, layout))), layout) for layout in found]
+    found = rearrangements(observed.array, expected.array.shape)
+    scored = [(abs(cosine(*_samples(expected, way))), way) for way in found]
     ranked = sorted(scored, key=lambda item: -round(item[0], thresholds.COSINE_DIGITS))
-    best = ranked[: thresholds.LAYOUTS_TRIED]
+    best = ranked[: thresholds.REARRANGEMENTS_TRIED]
     simplest = scored[0]
     return best if simplest in best else [*best, simplest]
 
@@ -117,9 +116,9 @@ def holds_everywhere(test: Test, expected: Array, observed: Array) -> bool:
     return all(test(a, b).all() for a, b in finite_blocks(expected, observed))
 
 
-def _samples(expected: Entry, layout: Layout) -> tuple[Array, Array]:
+def _samples(expected: Entry, way: Rearrangement) -> tuple[Array, Array]:
     """The expected and the observed values at the same positions, where both are finite."""
-    observed = layout.view.flat[expected.sample_positions].astype(np.float64)
+    observed = way.view.flat[expected.sample_positions].astype(np.float64)
     finite = np.isfinite(observed)
     if expected.non_finite:
         finite &= np.isfinite(expected.array.flat[expected.sample_positions])

@@ -1,4 +1,4 @@
-"""The ways in which converters rearrange an array, each with the view that undoes it."""
+"""The ways in which one array's values get moved about, each with the view that undoes it."""
 
 import itertools
 import math
@@ -9,40 +9,41 @@ import numpy as np
 
 from refimpl.checking.diff.thresholds import MAX_AXES
 from refimpl.descriptions.shapes import Shape
+from refimpl.layouts.table import axes_from_pytorch, axes_to_pytorch
 from refimpl.weights import Array
 
 _USUAL: dict[tuple[int, ...], str] = {
     (1, 0): "rows and columns exchanged, as between Keras and PyTorch",
-    (2, 3, 1, 0): "PyTorch's OIHW where Keras's HWIO is expected",
-    (3, 2, 0, 1): "Keras's HWIO where PyTorch's OIHW is expected",
+    axes_from_pytorch(4): "PyTorch's OIHW where Keras's HWIO is expected",
+    axes_to_pytorch(4): "Keras's HWIO where PyTorch's OIHW is expected",
 }
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Rearrangement:
     """`view`, read in row-major order, has the observed values where the expected ones are."""
 
     view: Array
     moves: dict[str, str] = field(default_factory=dict)  # kind -> what happened
     undo: str = ""  # what to write after the array to get `view`
 
-    def then(self, view: Array, kind: str, move: str, undo: str) -> "Layout":
-        return Layout(view, self.moves | {kind: move}, self.undo + undo)
+    def then(self, view: Array, kind: str, move: str, undo: str) -> "Rearrangement":
+        return Rearrangement(view, self.moves | {kind: move}, self.undo + undo)
 
 
-def layouts(observed: Array, shape: Shape) -> Iterator[Layout]:
+def rearrangements(observed: Array, shape: Shape) -> Iterator[Rearrangement]:
     """Every known way to `shape`, the simplest first. Being views, they cost nothing to list."""
     plain = list(_axis_orders(observed, shape))
     yield from plain
-    for layout in plain:
-        if len(shape) == 4:
-            yield from _flips(layout)
+    for way in plain:
+        if len(shape) in (3, 4):
+            yield from _flips(way)
         elif len(shape) == 2:
-            yield from _flatten_orders(layout)
+            yield from _flatten_orders(way)
 
 
-def _axis_orders(observed: Array, shape: Shape) -> Iterator[Layout]:
-    start = Layout(observed)
+def _axis_orders(observed: Array, shape: Shape) -> Iterator[Rearrangement]:
+    start = Rearrangement(observed)
     if observed.shape == shape:
         yield start
     orders = list(itertools.permutations(range(len(shape))))[1:] if len(shape) <= MAX_AXES else []
@@ -66,23 +67,26 @@ def _transpose(axes: tuple[int, ...]) -> str:
     return ".T" if axes == (1, 0) else f".transpose{axes}"
 
 
-def _flips(layout: Layout) -> Iterator[Layout]:
-    for axes, undo in [((0, 1), "[::-1, ::-1]"), ((2, 3), "[..., ::-1, ::-1]")]:
-        move = "both spatial axes reversed"
-        yield layout.then(np.flip(layout.view, axes), "flipped-kernel", move, undo)
+def _flips(way: Rearrangement) -> Iterator[Rearrangement]:
+    """The window's axes come first in Keras, and last in PyTorch."""
+    count = way.view.ndim - 2
+    steps = ", ".join(["::-1"] * count)
+    for start, undo in [(0, f"[{steps}]"), (2, f"[..., {steps}]")]:
+        view = np.flip(way.view, tuple(range(start, start + count)))
+        yield way.then(view, "flipped-kernel", "every axis of the window reversed", undo)
 
 
-def _flatten_orders(layout: Layout) -> Iterator[Layout]:
+def _flatten_orders(way: Rearrangement) -> Iterator[Rearrangement]:
     """A dense kernel's inputs, numbered channel by channel instead of pixel by pixel, or back."""
-    shape = rows, columns = layout.view.shape
+    shape = rows, columns = way.view.shape
     for axis, size in enumerate(shape):
         for outer in _divisors(size):
             inner = size // outer
             split = (rows, outer, inner) if axis else (outer, inner, columns)
-            view = layout.view.reshape(split).swapaxes(axis, axis + 1)
+            view = way.view.reshape(split).swapaxes(axis, axis + 1)
             move = f"its {size} inputs run {outer} × {inner}, where {inner} × {outer} is expected"
             undo = f".reshape{split}.swapaxes({axis}, {axis + 1}).reshape{shape}"
-            yield layout.then(view, "flatten-order", move, undo)
+            yield way.then(view, "flatten-order", move, undo)
 
 
 def _divisors(number: int) -> list[int]:
