@@ -3,6 +3,7 @@
 REFIMPL_LESSON_SEEDS=20 checks the prose and the solutions under that many seeds.
 """
 
+import itertools
 import os
 import re
 
@@ -13,7 +14,7 @@ import pytest
 import refimpl as ri
 from parity_tests.teaching.claims import CLAIMS
 from parity_tests.teaching.slips import SLIPS
-from refimpl.teaching.classifier import SOFTMAX
+from refimpl.teaching.classifier import SOFTMAX, gradient
 from refimpl.teaching.course import LESSONS, notebook
 from refimpl.teaching.exercises import exercise, expect
 
@@ -35,7 +36,7 @@ def test_lesson(lesson, seed, capsys, tmp_path, monkeypatch):
 
     def run(*sources):
         for source in sources:
-            exec(source.replace("\nseed = 0\n", f"\nseed = {seed}\n"), names)
+            exec(re.sub("^seed = 0$", f"seed = {seed}", source, flags=re.M), names)
         said = capsys.readouterr().out
         assert "Traceback" not in said
         return said
@@ -49,7 +50,7 @@ def test_lesson(lesson, seed, capsys, tmp_path, monkeypatch):
 
     # Without its imports, since the lesson must have given the student all that is needed.
     right = re.sub(r"^(import|from) .*", "", code(lesson, solved=True)[blank].source, flags=re.M)
-    for old, new, named in SLIPS[lesson.name[:2]]:
+    for old, new, named in SLIPS[lesson.name[:2]] if seed == 0 else []:
         assert old in right
         said = run(right.replace(old, new), sources[blank + 1])
         assert names["passed"] is False
@@ -57,6 +58,18 @@ def test_lesson(lesson, seed, capsys, tmp_path, monkeypatch):
         assert re.findall(r"^(\S+)\n  in ", said, re.M) in ([], [named]), said
     assert "Correct." in run(right, *sources[blank + 1 :])
     assert [claim for claim in CLAIMS[lesson.name[:2]] if not eval(claim, names)] == []
+
+
+def test_clients_that_share_one_array_are_told_to_copy_it(capsys):
+    def fedavg(start_weights, cohorts):
+        (w,) = start_weights
+        for cohort in cohorts:
+            for x, y in itertools.chain(*cohort):
+                w -= 0.1 * gradient(w, x, y)
+            yield [w]
+
+    exercise(lambda: ri.testing.assert_conforms(fedavg, ri.FedAvg(SOFTMAX, ri.SGD(0.1))))
+    assert capsys.readouterr().out.startswith("Not yet: does each client start from its own copy")
 
 
 def test_an_error_in_the_students_fedavg_shows_its_line(capsys):

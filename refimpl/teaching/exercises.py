@@ -39,9 +39,23 @@ def _what_went_wrong(error: BaseException) -> str:
         return _what_went_wrong(error.__cause__)  # the student's own exception
     if isinstance(error, NotImplementedError):
         return "write your answer in the cell above, then run both cells again."
+    if isinstance(error, ConformanceError) and error.report is not None:
+        return f"{_where_to_look(error.report.kinds)}\n\n{error}"
     if isinstance(error, _NotYetError | ConformanceError | InputError):
         return str(error)
     return f"that raised an error.\n{''.join(traceback.format_exception(error))}"
+
+
+def _where_to_look(kinds: list[str]) -> str:
+    """A report says what the code computed. This adds the slips in Python that lead there."""
+    if "clients-chained" in kinds:
+        return (
+            "does each client start from its own copy of the server's weights?\n"
+            "After `w = W`, `w -= ...` changes W too. That one slip can look like several."
+        )
+    if not kinds:
+        return "follow the small case below by hand, and check which loop each line is in."
+    return "read the lines `seen` and `fix` below."
 
 
 def expect(found: Any, expected: Any, hint: str) -> None:

@@ -69,7 +69,8 @@ print("x:", x.shape, " y:", y.shape, " gradient:", gradient(np.zeros((64, 10)), 
 # Write FedAvg with a rate of 0.1, using only NumPy and `gradient`.
 #
 # `start_weights` is a list of the model's arrays, so here it is `[W]`. Run one round for each of
-# the `cohorts`, and after each round `yield [W]`.
+# the `cohorts`, and after each round `yield [W]`. That hands the weights to the caller, and lets
+# your loop go on.
 
 
 # %% tags=["exercise"]
@@ -80,7 +81,8 @@ def fedavg(start_weights, cohorts):
 # %% [markdown]
 # A *recipe* says what your code should compute. `assert_conforms` runs your code on 25 made-up
 # cases, and compares every round with the recipe. If they differ, it looks for the mistake that
-# gives your very numbers, and names it. Read its lines `seen` and `fix` first.
+# gives your very numbers, and names it. Two mistakes can give the same numbers, so the name says
+# what your code computes, and not always how.
 
 # %%
 recipe = ri.FedAvg(SOFTMAX, client_optimizer=ri.SGD(0.1))

@@ -23,40 +23,40 @@ print(ri.partition.label_table(splits["skewed"]))
 # %% [markdown]
 # ## Clients pull apart
 #
-# Each client heads for the minimum of its own loss. Measure the first round: how far a client
-# moves on average, and how much of that is left in the mean. What is not left has cancelled out.
+# Each client heads for the minimum of its own loss. Split its first delta into two parts: one along
+# the mean of all the deltas, and one sideways. The sideways parts cancel, so that work is lost.
+#
+# Sideways is many directions. The plot keeps only its length, drawn up and down in turn.
 
 # %%
 model = ri.Model([ri.Dense(32, "relu"), ri.Dense(10, "softmax")], input_shape=(64,))
 fedavg = ri.FedAvg(model, ri.SGD(0.5), seed=seed)
 
 
-def first_round(recipe, clients):
-    """The mean length of the deltas, and the length of their mean."""
+def first_deltas(recipe, clients):
+    """[clients, weights]"""
     backend = ri.NumpyBackend(recipe)
     cohort = ri.sample_cohort(clients, epochs=5, seed=seed)
     updates = backend.client_updates(backend.initialize(), cohort)
-    deltas = np.array([np.concatenate([a.ravel() for a in update.delta]) for update in updates])
-    return np.linalg.norm(deltas, axis=1).mean(), np.linalg.norm(deltas.mean(axis=0))
+    return np.array([np.concatenate([a.ravel() for a in update.delta]) for update in updates])
 
 
 left = {}
-for name, clients in splits.items():
-    client_move, server_move = first_round(fedavg, clients)
-    left[name] = server_move / client_move
-    print(f"{name}: clients move {client_move:.2f}, the server {server_move:.2f}: {left[name]:.0%}")
+_, axes = plt.subplots(1, 2, figsize=(8, 4.5), sharex=True, sharey=True, layout="constrained")
+for ax, (name, clients) in zip(axes, splits.items(), strict=True):
+    deltas = first_deltas(fedavg, clients)
+    mean = deltas.mean(axis=0)  # the clients are equally large
+    step, lengths = np.linalg.norm(mean), np.linalg.norm(deltas, axis=1)
+    along = deltas @ mean / step
+    sideways = np.sqrt(lengths**2 - along**2) * np.resize([1, -1], len(deltas))
+    left[name] = step / lengths.mean()
 
-# %% [markdown]
-# Here is that round for the skewed clients. They go mostly sideways, and the server gains little.
-# Then change "skewed" to "random".
-
-# %%
-backend = ri.NumpyBackend(fedavg)
-state = backend.initialize()
-cohort = ri.sample_cohort(splits["skewed"], epochs=5, seed=seed)
-history = ri.History(fedavg)
-history.add(state, cohort, backend.next(state, cohort))
-history.figures()["paths"]
+    ax.plot([0 * along, along], [0 * sideways, sideways], "C0o-", markevery=[1])
+    ax.plot([0, step], [0, 0], "k*-", markevery=[1], markersize=14, label="the server's step")
+    ax.set(title=f"{name}: the mean keeps {left[name]:.0%} of a move", aspect="equal")
+    ax.set(xlabel="along the mean", ylabel="sideways")
+axes[1].legend(loc="center right")
+plt.show()
 
 # %% [markdown]
 # ## What it costs
@@ -105,9 +105,10 @@ plt.show()
 springs = {
     mu: ri.FedProx(model, ri.SGD(0.5), proximal_strength=mu, seed=seed) for mu in (0, 0.05, 0.5)
 }
-moves = {mu: first_round(recipe, splits["skewed"])[0] for mu, recipe in springs.items()}
-for mu, move in moves.items():
-    print(f"mu {mu:<4}  clients move {move:.2f}")
+moves = {}
+for mu, recipe in springs.items():
+    moves[mu] = np.linalg.norm(first_deltas(recipe, splits["skewed"]), axis=1).mean()
+    print(f"mu {mu:<4}  clients move {moves[mu]:.2f}")
 
 # %% [markdown]
 # Does that help? Train the skewed clients twice: with all ten in every round, and with only two.

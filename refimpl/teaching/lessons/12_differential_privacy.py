@@ -120,7 +120,9 @@ def audit(private_mean, clip, z):
     for _ in range(4):
         lengths = clip * rng.permutation(np.geomspace(0.2, 5, 10))
         deltas = lengths[:, None] * rng.normal(0.01, 0.01, (10, 5000))  # rows of length about 1
-        after = w - private_mean(deltas.copy(), clip, z, rng)
+        mean = private_mean(deltas.copy(), clip, z, rng)
+        expect_that(np.shape(mean) == w.shape, f"return an array of shape {w.shape}.")
+        after = w - mean
         trace.add_uploads([[w - delta] for delta in deltas], [1] * 10, [after])
         w = after
     claim = ri.GaussianDP(noise_multiplier=z, clients_per_round=10, clip=clip)
@@ -131,7 +133,7 @@ def forgetful(deltas, clip, z, rng):
     return rng.normal(deltas.sum(axis=0), z * clip) / len(deltas)
 
 
-report = audit(forgetful, clip=0.5, z=0.1)
+report = audit(forgetful, clip=0.5, z=1.0)
 print(report)
 
 # %% [markdown]
