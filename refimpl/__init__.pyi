@@ -11,6 +11,7 @@ from .checking.check.check import check as check
 from .checking.check.trace import Trace as Trace
 from .checking.diff.diff import diff as diff
 from .checking.doctor.doctor import doctor as doctor
+from .checking.outputs.compare import compare_outputs as compare_outputs
 from .data import partition as partition
 from .data.cohorts import sample_cohort as sample_cohort
 from .data.digits import load_digits as load_digits
@@ -112,6 +113,7 @@ from .files.checkpoints import (
     load_checkpoint as load_checkpoint,
     save_checkpoint as save_checkpoint,
 )
+from .files.convert import convert as convert
 from .files.logs import open_log as open_log
 from .files.models import (
     load_model as load_model,

@@ -11,7 +11,17 @@ from refimpl.cli.paths import check_paths
 from refimpl.encoding import printable, spell_out_on_standard_streams
 from refimpl.errors import InputError
 
-_COMMANDS = ("parity", "train", "check", "diff", "doctor", "explain")
+_COMMANDS = (
+    "parity",
+    "train",
+    "check",
+    "diff",
+    "convert",
+    "outputs",
+    "doctor",
+    "explain",
+    "lessons",
+)
 
 
 class _BadInput(click.ClickException):
@@ -61,7 +71,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
 @click.version_option(package_name="fedavg-refimpl")
 def main() -> None:
-    """FedAvg in pure NumPy, proven against TensorFlow Federated (TFF).
+    """FedAvg in pure NumPy, tested against TensorFlow Federated (TFF).
 
     Exit status: 0 for success, a match or a consistent run; 1 for a mismatch, no conclusion or a
     run that diverged; 2 for bad input.
