@@ -1,4 +1,4 @@
-"""What a History adds to a long run, in time, memory and page size; and each lesson's time."""
+"""What a History adds to a long run and to a large cohort; and each lesson's time."""
 
 import os
 import subprocess
@@ -11,16 +11,17 @@ from pathlib import Path
 import refimpl as ri
 from refimpl.teaching.course import LESSONS
 
-ROUNDS, CLIENTS, COHORT = 1500, 1500, 10
+CLIENTS = 1500
+RUNS = [(1500, 10), (10, CLIENTS)]  # rounds, and clients in each
 
 
-def long_run(page: Path) -> dict[str, str]:
+def history_cost(page: Path, rounds: int, size: int) -> dict[str, str]:
     clients = ri.partition.iid(ri.load_digits(), CLIENTS)
     recipe = ri.FedAvg(ri.zoo.mlp((8, 8, 1)), ri.SGD(0.05))
-    backend, history = ri.NumpyBackend(recipe), ri.History(recipe, rounds=ROUNDS)
+    backend, history = ri.NumpyBackend(recipe), ri.History(recipe, rounds=rounds)
     state, training, adding = backend.initialize(), 0.0, 0.0
-    for round in range(ROUNDS):
-        cohort, began = ri.sample_cohort(clients, round, size=COHORT, epochs=3), time.perf_counter()
+    for round in range(rounds):
+        cohort, began = ri.sample_cohort(clients, round, size=size, epochs=3), time.perf_counter()
         result = backend.next(state, cohort)
         trained = time.perf_counter()
         history.add(state, cohort, result)
@@ -49,14 +50,17 @@ def lesson_time(lesson: Path) -> str:
     return f"{time.perf_counter() - began:.2f} s"
 
 
-def main() -> None:
-    print(f"{ROUNDS} rounds of an MLP on the digits, {COHORT} of {CLIENTS} clients in each")
-    with tempfile.TemporaryDirectory() as folder:
-        rows = long_run(Path(folder) / "run.html")
-    for lesson in LESSONS:
-        rows[lesson.stem] = lesson_time(lesson)
+def show(rows: dict[str, str]) -> None:
     for name, value in rows.items():
         print(f"{name:28}{value:>10}")
+
+
+def main() -> None:
+    for rounds, size in RUNS:
+        print(f"{rounds} rounds of an MLP on the digits, {size} of {CLIENTS} clients in each")
+        with tempfile.TemporaryDirectory() as folder:
+            show(history_cost(Path(folder) / "run.html", rounds, size))
+    show({lesson.stem: lesson_time(lesson) for lesson in LESSONS})
 
 
 if __name__ == "__main__":

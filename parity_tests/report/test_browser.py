@@ -82,10 +82,11 @@ def zoom_in_and_out(page, chart):
     plot.hover(position={"x": 30, "y": 30})
     box = plot.bounding_box()
     axis = f"document.getElementById('{chart}')._fullLayout.yaxis"
+    top = page.evaluate(f"{axis}.range[1]")
     page.mouse.down()
     page.mouse.move(box["x"] + 180, box["y"] + 100, steps=3)
     page.mouse.up()
-    page.wait_for_function(f"() => !{axis}.autorange")
+    page.wait_for_function(f"() => {axis}.range[1] < {top}")
     zoomed = page.evaluate(f"{axis}.range")
     for _ in range(10):  # plotly times the clicks itself, and a busy machine can part them
         page.wait_for_timeout(400)
@@ -130,8 +131,7 @@ def test_the_slider_moves_both_client_charts(browser, tmp_path):
 
 
 def limits(frame):
-    options = frame.layout.yaxis.autorangeoptions
-    return [options.minallowed, options.maxallowed]
+    return list(frame.layout.yaxis.range)
 
 
 def test_the_page_says_who_was_dropped_in_which_round(browser, tmp_path):
@@ -221,7 +221,9 @@ def test_a_notebook_figures_own_slider_works(browser, tmp_path):
         rail.click(position={"x": rail.bounding_box()["width"] - 5, "y": 10})
         step = figure.frames[-1].data[-1].x[1]
         page.wait_for_function(f"document.getElementById('paths').data.at(-1).x[1] === {step}")
-        assert zoom_in_and_out(page, "paths")[1] == limits(figure.frames[-1])
+        low, high = limits(figure.frames[-1])
+        page.wait_for_function(f"document.getElementById('paths').layout.yaxis.range[1] === {high}")
+        assert zoom_in_and_out(page, "paths")[1] == [low, high]
 
 
 def test_the_page_of_a_check_names_the_cause_and_shows_its_evidence(browser, tmp_path):
@@ -241,6 +243,19 @@ def test_the_client_that_check_blames_comes_first_of_a_hundred(browser, tmp_path
         assert visible(page, "#shares .xtick text")[0] == "…083…"
         assert rows(page, "clients")[1] == [ward(83), "0.01", "0", "10"]
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_client_with_a_wrong_delta_comes_first_too(tmp_path):
+    backend, cohort = ri.NumpyBackend(RECIPE), ri.sample_cohort(wards(30))
+    state = backend.initialize()
+    sent = list(backend.client_updates(state, cohort))
+    sent[27] = replace(sent[27], delta=sent[27].delta.map(lambda array: -array))
+    trace = ri.Trace(state, RECIPE)
+    deltas = {update.client: update.delta for update in sent}
+    trace.add(cohort, backend.server_update(state, sent).state, client_deltas=deltas)
+    table = checked(trace, tmp_path, 1).read_text(encoding="utf-8").partition('id="clients"')[2]
+    assert re.search("<td>(.*?)<", table)[1] == ward(27)
+    assert table.count("its delta differs") == 1
 
 
 @pytest.mark.parametrize(("multiplier", "verdict"), [(0.5, "consistent"), (0.05, "mismatch")])
@@ -276,6 +291,6 @@ def test_a_long_table_is_folded_and_has_every_round(browser, tmp_path):
         ]
         assert page.locator("summary").count() <= 20
         assert not page.locator(".remark").is_visible()
-        page.locator("summary", has_text="Rounds 2200 to 2399 (1 with remarks)").click()
+        page.locator("summary", has_text="Rounds 2200 to 2399 (1 remark)").click()
         assert "client a was dropped" in page.locator(".remark").inner_text()
         assert page.evaluate("document.documentElement.scrollWidth") <= 360

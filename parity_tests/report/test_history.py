@@ -1,3 +1,4 @@
+import functools
 import math
 import pickle
 from dataclasses import replace
@@ -244,6 +245,16 @@ def test_only_a_mismatch_is_red():
     points, grid = gap_charts.gap_charts(gaps, verdicts)
     assert {each["x"][0]: each["name"] for each in points.data[1:]} == verdicts
     assert grid.data[0]["z"] == [[-2, 0, 0, 2]]
+
+
+def test_the_seed_of_a_users_own_rule_stays_off_the_page(tmp_path):
+    def noisy_mean(deltas, weights, seed): ...
+
+    rule = functools.partial(noisy_mean, seed=918273645)
+    History(replace(RECIPE, aggregator=ri.Clipping(1.0, rule))).write(tmp_path / "run.html")
+    text = (tmp_path / "run.html").read_text(encoding="utf-8")
+    assert "Clipping(1.0" in text
+    assert "918273645" not in text
 
 
 def test_misuse_is_refused():

@@ -18,7 +18,7 @@ from refimpl.cli.output import console, json_option, print_json, report_option
 from refimpl.cli.recipe_options import RecipeOptions, recipe_options
 from refimpl.cli.round_options import RoundOptions, round_options
 from refimpl.cli.round_table import TRAINING_COLUMNS, RoundTable, run_facts
-from refimpl.descriptions.aggregators import Aggregator, GaussianDP, Quantized, innermost
+from refimpl.descriptions.aggregators import Aggregator, GaussianDP, Quantized, innermost, is_noisy
 from refimpl.engine.threads import engine_settings
 from refimpl.report.history import History
 from refimpl.text import plural
@@ -90,7 +90,7 @@ def command(
             if audit := paired.judgement.audit:
                 audits[round] = audit
 
-    verdict, findings = _conclusion(rows, pair.free_running)
+    verdict, findings = _conclusion(rows, pair.free_running, is_noisy(recipe.aggregator))
     table.console.print(f"\n{verdict.upper()}: {findings[0]}", style=_STYLES[verdict])
     table.console.print(*findings[1:], sep="\n")
     if report:
@@ -142,7 +142,9 @@ def _row(paired: PairedRound) -> dict[str, Any]:
     }
 
 
-def _conclusion(rows: list[dict[str, Any]], free_running: bool) -> tuple[Verdict, list[str]]:
+def _conclusion(
+    rows: list[dict[str, Any]], free_running: bool, noisy: bool
+) -> tuple[Verdict, list[str]]:
     verdict = worst_verdict(row["verdict"] for row in rows)
     apart = (
         f"Each running on its own, they were at most {max(r['free_gap'] for r in rows):.1e} apart."
@@ -158,7 +160,8 @@ def _conclusion(rows: list[dict[str, Any]], free_running: bool) -> tuple[Verdict
     how = "each backend running on its own" if free_running else "compared a round at a time"
     finding = f"weights, optimizer states, rates and losses agree over {count}, {how}."
     if verdict == "consistent":
-        finding = f"over {count} the backends differ only as far as training magnifies rounding."
+        why = "the aggregator's noise explains" if noisy else "training magnifies rounding"
+        finding = f"over {count} the backends differ only as far as {why}."
     numpy, tff = (
         statistics.median(row[f"{x}_seconds"] for row in rows[1:] or rows) for x in ("numpy", "tff")
     )

@@ -76,8 +76,13 @@ def axis(title: str = "", **settings: Any) -> Spec:
 
 
 def between(low: float, high: float) -> Spec:
-    """An axis's limits. With a plain `range`, a double-click would bring back the first frame's."""
-    return {"autorange": True, "autorangeoptions": {"minallowed": low, "maxallowed": high}}
+    """An axis's limits in one frame.
+
+    With `range` alone, a double-click would bring back the first frame's. Without it, a figure's
+    own slider would leave the axis as it was.
+    """
+    limits = {"minallowed": low, "maxallowed": high}
+    return {"range": [low, high], "autorange": True, "autorangeoptions": limits}
 
 
 def round_axis(rounds: Sequence[int], **settings: Any) -> Spec:

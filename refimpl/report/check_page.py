@@ -85,10 +85,11 @@ def _clients(report: CheckReport) -> Iterator[Section]:
         yield Section(f"Clients of round {first.round}", shares, _client_table(ranked))
 
 
-def _blame(client: ClientShare) -> tuple[bool, float]:
-    """A wrong delta counts most, and then how far a share is off, beyond the noise of its fit."""
+def _blame(client: ClientShare) -> tuple[float, float]:
+    """How wrong its delta is, and then how far its share is off, beyond the noise of the fit."""
+    excess = client.gap.excess if client.differs and client.gap else 0.0
     off = 0.0 if client.used is None else abs(client.used - client.expected)
-    return client.differs, round(off, 6)
+    return excess, round(off, 6)
 
 
 def _share_chart(ranked: Sequence[ClientShare]) -> Chart:

@@ -99,13 +99,13 @@ def _ends(clients: Sequence[ClientPath], ends: Sequence[Point], names: Names) ->
         side = "center" if len(text) <= 6 else "left" if end[0] > middle else "right"
         return f"{'top' if end[1] >= 0 else 'bottom'} {side}"
 
-    colours = [_colour(k) for k in range(len(clients))]
+    colours = [charts.INK if text and not few else _colour(k) for k, text in enumerate(texts)]
     return _points(ends) | {
         "mode": "markers+text",
         "marker": {"color": colours, "size": [10 if text else 6 for text in texts], "opacity": 1},
         "text": [label(text) for text in texts],
         "textposition": list(map(position, texts, ends)),
-        "textfont": {"color": colours if few else charts.INK},
+        "textfont": {"color": colours},
         "hovertext": [_hover(client) for client in clients],
         "hoverinfo": "text",
         "cliponaxis": False,

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from refimpl.checking.findings import Cause
 from refimpl.checking.judge.verdict import VERDICTS, Verdict
+from refimpl.descriptions.aggregators import innermost
 from refimpl.descriptions.conventions import Conventions
 from refimpl.descriptions.model import Model
 from refimpl.descriptions.recipes import Recipe, Server
@@ -69,7 +70,12 @@ class Page:
         }
         plotly = require("plotly.offline", "report").get_plotlyjs()
         text = templates.get_template("page.html").render(
-            page=self, charts=charts, plotly=plotly, listing=listing, meanings=_MEANINGS
+            page=self,
+            charts=charts,
+            plotly=plotly,
+            listing=listing,
+            plural=plural,
+            meanings=_MEANINGS,
         )
         with replacing(path) as scratch:
             # A file's name may hold bytes that are not text.
@@ -92,4 +98,8 @@ def recipe_facts(recipe: Recipe | Server) -> dict[str, str]:
         if name != "model" and (value := getattr(recipe, name)) not in (None, Conventions()):
             text = value if isinstance(value, str) else short(value)
             facts[name.replace("_", " ").capitalize()] = text
+    rule = innermost(recipe.aggregator)
+    if callable(rule):  # the repr of a user's own rule could give away the seed of its noise
+        name = getattr(rule, "__name__", type(rule).__name__)
+        facts["Aggregator"] = facts["Aggregator"].replace(short(rule), name)
     return facts
