@@ -222,3 +222,17 @@ def test_a_trace_may_begin_late_with_the_servers_state(tmp_path):
         trace.save(tmp_path / "late.trace")
         report = ri.check(ri.Trace.load(tmp_path / "late.trace"))
         assert (report.rounds[0].round, report.kinds, report.ok) == (5, kinds, not kinds)
+
+
+def test_a_small_gap_from_weights_of_zero_is_no_other_start():
+    recipe = ri.FedAvg(ri.zoo.softmax((8, 8, 1)), ri.SGD(0.1))
+    backend = ri.NumpyBackend(recipe)
+    state = backend.initialize()
+    cohort = ri.sample_cohort(ri.partition.iid(ri.load_digits(), 100), 0)
+    updates = list(backend.client_updates(state, cohort))
+    updates[77] = dataclasses.replace(updates[77], delta=updates[77].delta.map(lambda a: -3 * a))
+    trace = ri.Trace(state, recipe)
+    deltas = [update.delta for update in updates]
+    trace.add(cohort, backend.server_update(state, updates).state, client_deltas=deltas)
+    report = ri.check(trace)
+    assert report.verdict == "mismatch" and "start-weights-lost" not in report.kinds

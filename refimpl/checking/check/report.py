@@ -120,7 +120,8 @@ class CheckReport(Report):
         )
         if error:
             text += f" They would very likely have caught an error of {percentage(error)} in the"
-            text += " size of a round's update."
+            with_noise = ", counting its noise" if self.noise and self.noise.multiplier else ""
+            text += f" size of a round's update{with_noise}."
         if unclear := [each.round for each in self.rounds if each.verdict == "inconclusive"]:
             text += f" But round {listing(unclear)} varies too much to show a mistake of its own."
         return text
@@ -181,8 +182,14 @@ def _tables_of(off: RoundCheck) -> Iterator[Any]:
     has_deltas = any(client.gap for client in off.clients)
     if has_deltas or any(client.used is not None for client in off.clients):
         headers = ["client", "examples", "batches", "share", "used", "delta"][: 5 + has_deltas]
-        clients = sorted(off.clients, key=lambda client: not client.differs)
+        clients = sorted(off.clients, key=lambda it: (not it.differs, -_share_error(it)))
         yield _table(headers, (_client_row(client)[: len(headers)] for client in clients))
+
+
+def _share_error(client: ClientShare) -> float:
+    """Roughly, so that clients whose share is right keep their order."""
+    used = client.expected if client.used is None else client.used
+    return round(abs(used - client.expected) / (max(abs(used), client.expected) or 1), 1)
 
 
 def _client_row(client: ClientShare) -> list[object]:

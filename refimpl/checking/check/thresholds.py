@@ -101,8 +101,9 @@ MOVED = 30.0
 # Relative: a fitted number this close to a familiar one, or to the recipe's, is taken for it.
 SAME_NUMBER = 1e-4
 
-# A first round that leaps by this share of the weights' own size may have begun elsewhere. Running
-# it backwards must then recover a start that leaves this share of the update or of the leap.
+# A first round that leaps by this share of the weights, and of its update, may have begun
+# elsewhere. Running it backwards must then recover a start that leaves this share of the update or
+# of the leap.
 LEAP = 0.3
 INVERTED = 0.1
 

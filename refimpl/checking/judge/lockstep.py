@@ -37,7 +37,7 @@ class PairedRound:
         if judgement.reason:
             return [judgement.reason.rstrip(".")]
         if judgement.varies:
-            return [f"beyond the allowance, but consistent with {judgement.varies}"]
+            return [f"not exactly the replay, but consistent with {judgement.varies}"]
         return ["the round alone matches, but the free runs have drifted beyond the allowance"]
 
 

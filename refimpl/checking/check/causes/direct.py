@@ -138,10 +138,9 @@ def started_elsewhere(root: Replay, next_round_passes: bool) -> Cause | None:
     before = root.variant.state.weights
     observed = root.target.observed.weights
     fresh = initial_weights(model, root.variant.recipe.seed)
-    leap = np.linalg.norm(root.residual())
-    if leap < thresholds.LEAP * np.linalg.norm(
-        root.in_allowances(before, before.map(np.zeros_like))
-    ):
+    size = np.linalg.norm(root.in_allowances(before, before.map(np.zeros_like)))
+    # Beside weights that start at zero, any gap would be a leap.
+    if root.distance() < thresholds.LEAP * max(size, np.linalg.norm(root.update)):
         return None
     fixed = [p.name for p in model.parameters if getattr(p.initializer, "seed", 0) is not None]
     for held in (fresh.names, fixed, []) if model.layers else [[]]:
