@@ -20,7 +20,7 @@ from refimpl.cli.main import main
 ROOT = Path(__file__).parents[2]
 # A public name goes to the first section whose pattern is found in the name of its module.
 SECTIONS = {
-    "Checking": r"checking|testing|external|conventions|layouts",
+    "Checking": r"checking|testing|external|conventions",
     "Recipes": r"recipes",
     "Backends and their results": r"backend$|engine|refimpl\.weights",
     "Models": r"descriptions\.model|zoo",
