@@ -46,7 +46,7 @@ def model_weights(arrays=NAMED):
 
 def test_a_pytorch_copy_is_correctly_converted_in_either_order():
     for report in (ri.diff(NAMED, state_dict()), ri.diff(state_dict(), NAMED)):
-        assert (report.verdict, report.conversion) == ("same", ("pytorch", "keras"))
+        assert (report.verdict, set(report.conversion)) == ("same", {"pytorch", "keras"})
         assert report.repaired == ri.Weights(NAMED)
 
 

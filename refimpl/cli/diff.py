@@ -48,12 +48,13 @@ def command(
       refimpl diff trained.keras exported.safetensors --repair fixed.npz
     """
     model = read_model(model_source)
+    saved_with = None if layouts and layouts[1] in ("pytorch", "flax") else model
     if repair:
-        check_format(repair, model)
+        check_format(repair, saved_with)
     report = diff(expected, observed, model, layouts=layouts)
     written = None
     if repair and report.repaired is not None:
-        save(repair, model, report.repaired)
+        save(repair, saved_with, report.repaired)
         written = str(repair)
     if as_json:
         print_json(report.to_dict() | {"repaired_file": written})

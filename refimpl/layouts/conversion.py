@@ -115,13 +115,15 @@ def plan(source: Side, target: Side | str, *, by_values: bool = False) -> Conver
 
 
 def _with_attention_alike(side: Side, other: Side) -> Side:
+    """Attention as four dense layers, if the other side has it so."""
     if side.layout == "pytorch" or any(layer.kind == "attention" for layer in other.layers):
         return side
     parts = {
         layer: list(as_dense_layers(layer, side.layout)) if layer.kind == "attention" else [layer]
         for layer in side.layers
     }
-    return replace(side, layers=[part for each in parts.values() for part in each])
+    layers = [part for each in parts.values() for part in each]
+    return replace(side, layers=layers) if len(layers) <= len(other.layers) else side
 
 
 def _pairs(target: Side, source: Side) -> LayerPairs:
@@ -145,8 +147,9 @@ def _pairs_by_values(target: Side, source: Side) -> LayerPairs:
 
 
 def length_of(layer: StoredLayer) -> float:
-    """No layout changes it. A recurrent layer's biases are left out, since they may be summed."""
+    """No layout changes it. It leaves out biases that may be summed, and statistics."""
     terms = [term for term in layer.arrays if layer.kind not in GATES or "bias" not in term]
+    terms = [term for term in terms if term not in ("mean", "variance")]
     flat = (layer.arrays[term].ravel("K") for term in terms)
     return math.sqrt(sum(float(np.einsum("i,i", it, it, dtype=np.float64)) for it in flat))
 
@@ -156,6 +159,8 @@ def _kind(each: LayerConversion, is_first: bool) -> tuple[str, str]:
     source, target = each.source, each.target
     layers = [(it, at) for it, at in zip((source, target), each.layouts, strict=True) if it]
     kinds = [layer.kind for layer, _ in layers]
+    if source.is_transposed:
+        return source.kind, "a recurrent layer whose kernels have another layout's shapes"
     if "depthwise" in kinds:
         return "depthwise", ""
     if source.kind == "convolution" and each.layouts.count("keras") == 1:

@@ -21,7 +21,9 @@ _PYTORCH_TERMS = {
     **dict.fromkeys(["running_var", "moving_variance"], "variance"),
 }
 _PYTORCH_CELL = re.compile(r"((?:weight|bias)_(?:ih|hh))(?:_l(\d{1,4})(_reverse)?)?")
-_PYTORCH_ATTENTION = re.compile(r"(?:(.*)\.)?(in_proj_\w+|[qkv]_proj_weight|out_proj\.\w+)")
+_PYTORCH_ATTENTION = re.compile(
+    r"(?:(.*)\.)?((?:in_proj_|out_proj\.)(?:weight|bias)|[qkv]_proj_weight)"
+)
 _KERAS_CELL = re.compile(r"(?:(forward|backward)_)?(kernel|recurrent_kernel|bias)")
 _FLAX_CELL = re.compile(r"(?:(.*)/)?([ih][ifgorzn]|dense_[ih])_?/(kernel|bias)")
 # Keras's newer files have "query_dense" or "_query_dense", and number the arrays.
@@ -46,6 +48,7 @@ class StoredLayer:
     cell: int | None = None
     shapes: dict[str, Shape] = field(default_factory=dict)  # as stored, if `arrays` are reshaped
     doubt: str = ""  # what it may be, if its kind is only a guess
+    is_transposed: bool = False  # its kernels are stored so, and `arrays` has them set right
 
     @property
     def words(self) -> Words:
@@ -77,16 +80,27 @@ def group(arrays: Mapping[str, Array], layout: str) -> list[StoredLayer]:
         found.setdefault((layer, cell), {})[term] = label
     cells = Counter(layer for layer, _ in found)
     layers = []
-    for (layer, cell), terms in found.items():
+    places = {layer: place for place, layer in enumerate(cells)}
+    for layer, cell in sorted(found, key=lambda it: (places[it[0]], it[1] or 0)):
+        terms = found[layer, cell]
         own = {term: arrays[label] for term, label in terms.items()}
+        cell = cell if cells[layer] > 1 else None
         if kind := _kind(own, list(terms.values()), layout):
-            layers.append(StoredLayer(layer, kind, own, terms, cell if cells[layer] > 1 else None))
+            layers.append(StoredLayer(layer, kind, own, terms, cell))
+        elif kind := _kind(turned := _with_kernels_turned(own), [], layout):
+            layers.append(StoredLayer(layer, kind, turned, terms, cell, is_transposed=True))
         else:
             layers += [
                 StoredLayer(names[label], "other", {"": arrays[label]}, {"": label})
                 for label in terms.values()
             ]
     return layers
+
+
+def _with_kernels_turned(arrays: Arrays) -> Arrays:
+    """For a recurrent layer that was left in another framework's shapes."""
+    is_recurrent = "recurrent_kernel" in arrays or "weight_hh" in arrays
+    return {t: it if "bias" in t else it.T for t, it in arrays.items()} if is_recurrent else {}
 
 
 def _pytorch_place(name: str, known: Mapping[str, Array]) -> _Place | None:
@@ -115,6 +129,9 @@ def _keras_or_flax_place(name: str, known: Mapping[str, Array]) -> _Place | None
         if any(np.ndim(known.get(query + last, 0)) == 3 for last in ("kernel", "0")):
             part = found[2] if found[2] in PROJECTIONS else "output"
             return found[1] or "", None, f"{part}/{_PROJECTION_ARRAYS[found[3]]}"
+    if f"{layer}/pointwise_kernel" in known:  # a separable convolution is two layers elsewhere
+        half = "pointwise" if last in ("pointwise_kernel", "bias") else "depthwise"
+        return f"{layer}/{half}", None, "bias" if last == "bias" else "weight"
     if layer and (role := parse(f"x/{last}")).role and role.layer == ("x",):
         return layer, None, role.role
     whole = parse(name)  # such as "cnn_conv2d_kernel"
@@ -123,7 +140,7 @@ def _keras_or_flax_place(name: str, known: Mapping[str, Array]) -> _Place | None
 
 def _kind(arrays: Arrays, labels: list[str], layout: str) -> Kind | None:
     """None unless the arrays are enough for the table to read them as that kind."""
-    if not all(array.size for array in arrays.values()):
+    if not arrays or not all(array.size for array in arrays.values()):
         return None
     if "weight" in arrays and arrays["weight"].ndim > 1 and arrays.keys() <= {"weight", "bias"}:
         return _kind_of_kernel(arrays, words_of(" ".join(labels)), layout)
@@ -132,12 +149,11 @@ def _kind(arrays: Arrays, labels: list[str], layout: str) -> Kind | None:
     # The table is the one judge of what is whole: it must read the arrays, in shapes that agree.
     if any(term.startswith(("query", "in_proj", "q_proj")) for term in arrays):
         neutral = _trial("attention", layout, arrays)
-        kernels = [neutral.get(f"{name}/kernel") for name in PROJECTIONS]
-        return "attention" if all(it is not None and it.ndim == 2 for it in kernels) else None
+        is_whole = all(f"{name}/kernel" in neutral for name in PROJECTIONS)
+        return "attention" if is_whole and (layout == "pytorch" or _has_heads(arrays)) else None
     recurrent: list[Kind] = ["lstm", "gru"]
     for kind in recurrent:
-        neutral = _trial(kind, layout, arrays)
-        if neutral and all(neutral[term].ndim == 2 for term in ("kernel", "recurrent_kernel")):
+        if neutral := _trial(kind, layout, arrays):
             width = len(GATES[kind]) * len(neutral["recurrent_kernel"])
             if all(array.shape[-1] == width for array in neutral.values()):
                 return kind
@@ -145,10 +161,25 @@ def _kind(arrays: Arrays, labels: list[str], layout: str) -> Kind | None:
 
 
 def _trial(kind: str, layout: str, arrays: Arrays) -> Arrays:
+    """The neutral arrays, or none unless they are matrices and their biases."""
     try:
-        return form_of(kind, layout).read(arrays)
-    except (LookupError, ValueError, AssertionError):
+        neutral = form_of(kind, layout).read(arrays)
+    except (LookupError, ValueError, TypeError, AssertionError):
         return {}
+    fits = all(array.ndim == (1 if "bias" in term else 2) for term, array in neutral.items())
+    return neutral if fits else {}
+
+
+def _has_heads(arrays: Arrays) -> bool:
+    """Whether each array of Keras's or Flax's attention has an axis for its heads."""
+    heads = arrays["query/kernel"].shape[1]
+    axes = {"kernel": (3, 1), "bias": (2, 0), "output/kernel": (3, 0)}  # the rank, and which axis
+    return all(
+        array.ndim == rank and array.shape[axis] == heads
+        for term, array in arrays.items()
+        if term != "output/bias"
+        for rank, axis in [axes.get(term) or axes[term.partition("/")[2]]]
+    )
 
 
 def _kind_of_kernel(arrays: Arrays, words: Words, layout: str) -> Kind | None:

@@ -31,7 +31,8 @@ def side_by_partner(where: str, weights: WeightSet, layout: str, partner: Side |
     listed = [expected[name] for name in _in_listed_order(weights, list(expected), set())]
     fits = listed == [array.size for array in weights.arrays.values()]
     is_borrowed = bool(fits and partner and partner.ordering.is_kept)
-    names = list(expected) if is_borrowed else _names_from_shapes(weights, layout)
+    attends = bool(partner and any(layer.kind == "attention" for layer in partner.layers))
+    names = list(expected) if is_borrowed else _names_from_shapes(weights, layout, attends)
     layers = _layers(weights, layout, names, set())
     if layout != "pytorch" and (not partner or partner.layout == "pytorch" or not is_borrowed):
         layers = [_dense_or_embedding(layer, partner) for layer in layers]
@@ -49,7 +50,7 @@ def _dense_or_embedding(layer: StoredLayer, partner: Side | None) -> StoredLayer
     is_table = ("matrix", shape) in sizes or ("embedding", shape) in sizes
     is_kernel = ("matrix", shape[::-1]) in sizes or ("dense", shape) in sizes
     if not partner or (is_table and is_kernel):
-        return replace(layer, doubt="a matrix that may be a dense kernel or an embedding")
+        return replace(layer, doubt="a dense kernel or an embedding, and only a model says which")
     return replace(layer, kind="embedding") if is_table else layer
 
 
@@ -75,7 +76,7 @@ def _layers(
     ]
 
 
-def _names_from_shapes(weights: WeightSet, layout: str) -> list[str]:
+def _names_from_shapes(weights: WeightSet, layout: str, attends: bool) -> list[str]:
     """Keras's words, which `group` takes for PyTorch's arrays too."""
     shapes = [array.shape for array in weights.arrays.values()]
     if not all(weights.trainable.values()) and weights.order == "trainable first":
@@ -83,16 +84,20 @@ def _names_from_shapes(weights: WeightSet, layout: str) -> list[str]:
         raise InputError("weights", "a model to place non-trainable arrays", "none", hint)
     names: list[str] = []
     while (start := len(names)) < len(shapes):
-        names += [f"layer_{start}{term}" for term in _next_layer(shapes[start:], layout)]
+        names += [f"layer_{start}{term}" for term in _next_layer(shapes[start:], layout, attends)]
     return names
 
 
-def _next_layer(shapes: list[Shape], layout: str) -> list[str]:
+def _next_layer(shapes: list[Shape], layout: str, attends: bool) -> list[str]:
     vectors = len(list(itertools.takewhile(lambda shape: len(shape) == 1, shapes[1:])))
     ranks = [len(shape) for shape in shapes[:8]]
     if layout != "pytorch" and ranks == [3, 2, 3, 2, 3, 2, 3, 1]:
         parts = ("query", "key", "value", "attention_output")
         return [f"/{part}/{term}" for part in parts for term in ("kernel", "bias")]
+    if layout == "pytorch" and attends and ranks[0] == 2:
+        size = shapes[0][1]
+        if shapes[:4] == [(3 * size, size), (3 * size,), (size, size), (size,)]:
+            return [".in_proj_weight", ".in_proj_bias", ".out_proj.weight", ".out_proj.bias"]
     if ranks[:2] == [2, 2] and len(ranks) > 2:
         step = -1 if layout == "pytorch" else 1
         (_, first), (units, width) = (shape[::step] for shape in shapes[:2])

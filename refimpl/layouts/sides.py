@@ -109,7 +109,21 @@ def as_tffs_lists(weights: WeightSet, non_trainable: int) -> WeightSet:
 def named_side(where: str, weights: WeightSet, layout: str) -> Side:
     own = {k: it for k, it in weights.arrays.items() if not k.startswith("batch_stats/")}
     ordering = ordering_of(replace(weights, arrays=own))
-    return with_neighbours(Side(where, layout, group(weights.arrays, layout), ordering))
+    layers = group(weights.arrays, layout)
+    if layout == "keras" and ordering.is_kept and _interleaves_branches(layers):
+        ordering = replace(ordering, branches=True)
+    return with_neighbours(Side(where, layout, layers, ordering))
+
+
+def _interleaves_branches(layers: Sequence[StoredLayer]) -> bool:
+    """Keras lists layers by depth, which leaves neighbours that cannot follow each other."""
+    return any(
+        a.arrays["weight"].shape[-1] != b.arrays["weight"].shape[-2]
+        if a.kind == "convolution"
+        else a.kind == "normalization"
+        for a, b in itertools.pairwise(layers)
+        if a.kind == b.kind
+    )
 
 
 def with_neighbours(side: Side) -> Side:
@@ -121,7 +135,7 @@ def with_neighbours(side: Side) -> Side:
 
     layers = side.by_words
     norms = [key for key, layer in layers.items() if layer.kind == "normalization"]
-    if side.ordering.is_kept:
+    if side.ordering.is_kept and not side.ordering.branches:
         before = {b: a for a, b in itertools.pairwise(layers) if layers[a].kind != "normalization"}
     else:
         kernels = {place(it): key for key, it in layers.items() if it.kind in CONVOLUTIONS}

@@ -79,26 +79,31 @@ def compare(source: Given, result: Given, model: Model | None) -> Comparison:
     ours, theirs = sides_of(source, result, model)
     conversion = plan(ours, theirs, by_values=True)
     done = Comparison(result, conversion, (ours.flattened, theirs.flattened) != (None, None))
-    done.found = {
-        label: layer.arrays[term].reshape(layer.shape_of(term))
-        for layer in conversion.target_layers
-        for term, label in layer.labels.items()
-    }
+    labels = (label for layer in conversion.target_layers for label in layer.labels.values())
+    done.found = {label: result.weights.arrays[label] for label in labels}
     filled = {each.target for each in conversion.layers}
-    unknown = [it for it in conversion.target_layers if it.kind == "other" and it not in filled]
+    unfilled = [layer for layer in conversion.target_layers if layer not in filled]
+    unplaced = [each for each in conversion.layers if not each.target]
+    unknown = [each for each in conversion.layers if each.kind == "other" and _is_open(each)]
+    # What is left over on one side may be the other's unknown layer, or the same in another form.
+    is_unclear = any(each.target for each in unknown) or bool(unplaced and unfilled)
     for each in conversion.layers:
-        if each.doubt:
-            _leave_out(done, each.source, [each.target] if each.target else [], each.doubt)
+        targets = [each.target] if each.target else unfilled
+        if each.doubt or (is_unclear and (each in unknown or not each.target)):
+            _leave_out(done, each.source, targets, each.doubt or "of no kind that both sides have")
         elif each.target:
             _add_layer(done, each, each.target)
-        elif each.source.kind == "other" and unknown:  # they may well be the same layer
-            _leave_out(done, each.source, unknown, "an array of no known kind of layer")
         else:
             for term, label in each.source.labels.items():
                 key = f"{label} of the source" if label in done.found else label
                 done.wanted[key] = each.source.arrays[term]
                 done.origins[key] = {label: done.wanted[key]}
     return done
+
+
+def _is_open(each: LayerConversion) -> bool:
+    """For an array of no known layer: only an equal partner shows that it needed no change."""
+    return not (each.target and are_equal(each.source.arrays[""], each.target.arrays[""]))
 
 
 def _leave_out(done: Comparison, layer: StoredLayer, targets: list[StoredLayer], why: str) -> None:

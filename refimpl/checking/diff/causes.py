@@ -23,8 +23,8 @@ _LAYOUT_FIXES = {
 }
 _MISTAKE_FIXES = {
     "transposed": (
-        "PyTorch's kernels are (outputs, inputs, height, width), and Keras's and Flax's (height, "
-        "width, inputs, outputs). Transpose attention's before you split or join its heads."
+        "PyTorch's kernels are (outputs, inputs[, height, width]), and Keras's and Flax's "
+        "([height, width,] inputs, outputs). Transpose attention's before you split its heads."
     ),
     "reshaped": "Reshaping keeps the order in memory, so convert with a transpose.",
     "flatten-order": "Keras and Flax flatten height, width, channels, and PyTorch channels first.",

@@ -107,7 +107,7 @@ def _mark_statistics(pairs: list[Pair]) -> None:
 def _mark_initial_values(pairs: list[Pair]) -> None:
     """They are named only if they account for most of the values that are unexplained."""
     initial = [pair for pair in pairs if pair.is_reset]
-    for pair, following in zip(pairs, [*pairs[1:], None], strict=True):
+    for pair, following in zip(pairs, [*pairs[1:], None], strict=False):
         is_kernel = pair.same_shape and pair.expected.array.ndim > 1
         if is_kernel and pair.unexplained and not pair.is_reset:
             initial += _initial_layer(pair, following)

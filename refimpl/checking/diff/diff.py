@@ -39,8 +39,8 @@ def diff(
     model, or a file's path. `model` gives a plain list its names, and says how each array starts.
 
     `layouts` has one of "keras", "tff", "pytorch" and "flax" for each, or None to go by its names.
-    If they differ, "same" means correctly converted, and `repaired` is the correct conversion: of
-    `expected` if `layouts` is given and `model` is not, and otherwise into Keras's layout.
+    If they differ, "same" means correctly converted, and `repaired` is the correct conversion of
+    `expected`. With `model` and no `layouts`, it is the conversion into that model.
 
     >>> kernel = np.arange(4.0).reshape(2, 2)
     >>> report = diff({"fc.weight": kernel}, {"dense/kernel:0": kernel})
@@ -66,17 +66,22 @@ def diff(
     with np.errstate(all="ignore"):  # what overflows fails its test
         if {first.layout, second.layout} in ({None, "pytorch"}, {None, "flax"}):
             return _with_one_unknown(first, second, model)
-        return _compare(first, second, model, in_this_order=bool(layouts) and not model)
+        return _compare(first, second, model, is_stated=bool(layouts))
 
 
-def _compare(first: Given, second: Given, model: Model | None, in_this_order: bool) -> DiffReport:
+def _compare(first: Given, second: Given, model: Model | None, is_stated: bool) -> DiffReport:
     layouts = first.arrays_layout, second.arrays_layout
     if None in layouts or layouts[0] == layouts[1]:
         return _in_one_layout(first, second, model)
-    if layouts[0] == "keras" and not in_this_order:
+    if layouts[0] != "keras" or is_stated:
+        return _across_layouts(first, second, model)
+    if model:
         report = _across_layouts(second, first, model)
         return replace(report, tensors=tuple(map(_mirrored, report.tensors)))
-    return _across_layouts(first, second, model)
+    report = _across_layouts(first, second, model)
+    # With nothing to repair, programs expect a foreign set back in Keras's layout.
+    imported = Weights(first.weights.arrays)
+    return replace(report, _repair=partial(imported.map, np.array)) if report.ok else report
 
 
 def _with_one_unknown(first: Given, second: Given, model: Model | None) -> DiffReport:
@@ -85,7 +90,7 @@ def _with_one_unknown(first: Given, second: Given, model: Model | None) -> DiffR
     reports = {}
     for layout in (str(known.layout), "keras"):
         a, b = (replace(it, layout=layout) if it is unknown else it for it in (first, second))
-        reports[layout] = _compare(a, b, model, in_this_order=False)
+        reports[layout] = _compare(a, b, model, is_stated=False)
     # Arrays of other shapes could not even be loaded, which rules their layout out.
     fitting = {layout: it for layout, it in reports.items() if it.shapes_fit} or reports
     layout = min(fitting, key=lambda it: sum(t.verdict == "different" for t in fitting[it].tensors))

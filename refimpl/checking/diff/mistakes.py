@@ -72,10 +72,18 @@ def attempts(each: LayerConversion) -> Iterator[Attempt]:
         yield Mistake("flatten-order", seen), unordered.write(unordered.read())
     # The others only move values, and so keep their length.
     lengths = length_of(each.source), length_of(each.target)
-    if each.kind in _MISTAKES and math.isclose(*lengths, rel_tol=thresholds.SAME_LENGTH):
+    size = sum(array.size for array in neutral.values())
+    tolerance = thresholds.SAME_LENGTH / math.sqrt(size)
+    if each.kind in _MISTAKES and math.isclose(*lengths, rel_tol=tolerance):
         found.append(_MISTAKES[each.kind](each, neutral))
     for mistake, wrong in itertools.chain(*found):
         yield mistake, as_stored(each, wrong)
+
+
+def _dense(each: LayerConversion, neutral: Arrays) -> Iterator[Attempt]:
+    kernel = neutral["weight"]
+    if kernel.shape == kernel.T.shape:
+        yield Mistake("transposed", "rows and columns exchanged"), neutral | {"weight": kernel.T}
 
 
 def _convolution(each: LayerConversion, neutral: Arrays) -> Iterator[Attempt]:
@@ -179,6 +187,7 @@ def _interleaved(array: Array, outer: int, inner: int, rest: int) -> Array:
 
 
 _MISTAKES = {
+    "dense": _dense,
     "convolution": _convolution,
     "depthwise": _convolution,
     "normalization": _normalization,

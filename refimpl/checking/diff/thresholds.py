@@ -48,8 +48,8 @@ PROFILE_DISTANCE = 0.01
 # Series of layers compared for each place in a file without order. Real models have a handful.
 SERIES_TRIED = 64
 
-# Relative. Two layers of lengths further apart hold other values; bfloat16 accounts for 0.4%.
-SAME_LENGTH = 0.01
+# Two draws of n values differ in length by about 0.7/√n, and rounding to bfloat16 by 0.002/√n.
+SAME_LENGTH = 0.02
 # Relative. Lengths this close are of the same values; two draws of 1e8 differ by 1e-4.
 SAME_VALUES = 1e-10
 # A kernel of more input channels reads no picture, so nobody reverses them.
