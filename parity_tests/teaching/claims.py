@@ -38,7 +38,8 @@ CLAIMS = {
     ],
     "08": [
         "left['skewed'] < 0.5 < 0.8 < left['random']",
-        "runs['skewed'][1][-1] > 3 * max(runs['random'][1][-1], runs['skewed'][0][-1])",
+        "runs['skewed'][1][-1] > 3 * runs['random'][1][-1]",
+        "(lead := np.subtract(runs['skewed'], runs['random'])[:, -1])[0] < lead[1] / 2",
         "moves[0] > moves[0.05] > moves[0.5]",
         "late[10, 0] < late[10, 0.05] < late[10, 0.5]",
         "late[2, 0.05] < min(late[2, 0], late[2, 0.5])",

@@ -29,8 +29,9 @@ print(ri.partition.label_table(splits["skewed"]))
 # Sideways is many directions. The plot keeps only its length, drawn up and down in turn.
 
 # %%
-model = ri.Model([ri.Dense(32, "relu"), ri.Dense(10, "softmax")], input_shape=(64,))
-fedavg = ri.FedAvg(model, ri.SGD(0.5), seed=seed)
+model = ri.Model([ri.Dense(32, "relu"), ri.Dense(10)], input_shape=(64,))
+loss = ri.SparseCategoricalCrossentropy(from_logits=True)  # the loss applies the softmax
+fedavg = ri.FedAvg(model, ri.SGD(0.5), loss=loss, seed=seed)
 
 
 def first_deltas(recipe, clients):
@@ -55,13 +56,13 @@ for ax, (name, clients) in zip(axes, splits.items(), strict=True):
     ax.plot([0, step], [0, 0], "k*-", markevery=[1], markersize=14, label="the server's step")
     ax.set(title=f"{name}: the mean keeps {left[name]:.0%} of a move", aspect="equal")
     ax.set(xlabel="along the mean", ylabel="sideways")
-axes[1].legend(loc="center right")
+axes[1].legend(loc="lower right")
 plt.show()
 
 # %% [markdown]
 # ## What it costs
 #
-# After ten rounds, the skewed run is far behind. Its *training* loss does not show that, because
+# After ten rounds, the skewed run is far behind. Its *training* loss hides most of that, because
 # each client scores its own weights on its own few digits. To judge a federated model, evaluate
 # the server's weights.
 
@@ -103,7 +104,8 @@ plt.show()
 
 # %%
 springs = {
-    mu: ri.FedProx(model, ri.SGD(0.5), proximal_strength=mu, seed=seed) for mu in (0, 0.05, 0.5)
+    mu: ri.FedProx(model, ri.SGD(0.5), loss=loss, proximal_strength=mu, seed=seed)
+    for mu in (0, 0.05, 0.5)
 }
 moves = {}
 for mu, recipe in springs.items():

@@ -19,10 +19,15 @@ seed = 0
 train = flat_digits()[:1500]
 clients = ri.partition.shards(train, 20, seed=seed)
 
+# The loss applies the softmax itself. Given probabilities, it would clip them at 1e-7 as TensorFlow
+# Federated does, and a digit that a large step had pushed below that would never be learned again.
+model = ri.Model([ri.Dense(10)], input_shape=(64,))
+loss = ri.SparseCategoricalCrossentropy(from_logits=True)
+
 
 def run(rate, rounds=100):
     """Each round's rate, and the server's loss on all examples after it."""
-    backend = ri.NumpyBackend(ri.FedAvg(SOFTMAX, ri.SGD(rate), seed=seed))
+    backend = ri.NumpyBackend(ri.FedAvg(model, ri.SGD(rate), loss=loss, seed=seed))
     state = backend.initialize()
     rates = []
     losses = []
