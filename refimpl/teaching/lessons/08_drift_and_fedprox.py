@@ -53,10 +53,10 @@ for ax, (name, clients) in zip(axes, splits.items(), strict=True):
     left[name] = step / lengths.mean()
 
     ax.plot([0 * along, along], [0 * sideways, sideways], "C0o-", markevery=[1])
-    ax.plot([0, step], [0, 0], "k*-", markevery=[1], markersize=14, label="the server's step")
+    ax.plot([0, step], [0, 0], "k*-", markevery=[1], markersize=14)
     ax.set(title=f"{name}: the mean keeps {left[name]:.0%} of a move", aspect="equal")
     ax.set(xlabel="along the mean", ylabel="sideways")
-axes[1].legend(loc="lower right")
+axes[1].text(step + 0.4, 0, "the server's step", va="center")
 plt.show()
 
 # %% [markdown]

@@ -33,8 +33,8 @@ def suspect_round(server_w, cohort, round):
 
 # %% [markdown]
 # Run it, and keep a *trace*: each round's batches, and the weights that came out. Then run the
-# engine on the same batches. Accuracy would never give this bug away: the wrong code learns
-# faster, and usually scores higher.
+# engine on the same batches. A curve would never give this bug away: the wrong code learns
+# faster.
 
 # %%
 recipe = ri.FedAvg(SOFTMAX, ri.SGD(rate))
