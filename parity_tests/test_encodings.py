@@ -1,4 +1,4 @@
-"""Every command, help page and lesson prints to an output that cannot encode its symbols."""
+"""Every command and help page prints to an output that cannot encode its symbols."""
 
 import json
 import os
@@ -11,13 +11,12 @@ import pytest
 
 import refimpl as ri
 from refimpl.cli.main import main
-from refimpl.teaching.course import LESSONS
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = main.list_commands(click.Context(main))
 TRACE = ROOT / "parity_tests" / "checking" / "format_1.trace"
 DATA = "--data 表.csv --client site --label y --model softmax"
-# Each line with its exit status. They share a process, as do the lessons, to save start-ups.
+# Each line with its exit status. They share a process, to save start-ups.
 LINES = {
     "--help": 0,
     **{f"{command} --help": 0 for command in COMMANDS},
@@ -40,12 +39,6 @@ for line, status in json.loads(sys.argv[1]).items():
         main(line.split(), "refimpl")
     except SystemExit as end:
         assert end.code == status, (line, end.code)
-"""
-RUN_LESSONS = """
-import runpy, sys, matplotlib
-matplotlib.use("agg")  # opens no window
-for lesson in sys.argv[1:]:
-    runpy.run_path(lesson)
 """
 
 pytestmark = pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
@@ -81,10 +74,6 @@ def test_commands_and_their_help(encoding):
 def test_commands_that_run_tff(encoding):
     lines = {f"parity {DATA} --rounds 1": 0, "explain --tff": 0}
     assert "MATCH" in printed(encoding, RUN_LINES, json.dumps(lines))
-
-
-def test_lessons(encoding):
-    assert printed(encoding, RUN_LESSONS, *LESSONS).count("Not yet") == len(LESSONS) > 0
 
 
 def test_hints_and_tables_from_python(encoding):

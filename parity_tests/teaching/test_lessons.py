@@ -3,6 +3,8 @@
 REFIMPL_LESSON_SEEDS=20 checks the prose and the solutions under that many seeds.
 """
 
+import contextlib
+import io
 import itertools
 import os
 import re
@@ -28,16 +30,19 @@ def code(lesson, solved=False):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
-def test_lesson(lesson, seed, capsys, tmp_path, monkeypatch):
+def test_lesson(lesson, seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plots = []
     monkeypatch.setattr(plt, "show", lambda: (plots.append(plt.gcf()), plt.close()))
     names = {}
 
     def run(*sources):
-        for source in sources:
-            exec(re.sub("^seed = 0$", f"seed = {seed}", source, flags=re.M), names)
-        said = capsys.readouterr().out
+        # In ASCII, since a student's console may be unable to show any symbol.
+        with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as output:
+            for source in sources:
+                exec(re.sub("^seed = 0$", f"seed = {seed}", source, flags=re.M), names)
+        output.seek(0)
+        said = output.read()
         assert "Traceback" not in said
         return said
 
