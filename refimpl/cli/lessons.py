@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from refimpl.cli.output import console
 from refimpl.teaching.course import LESSONS, write_notebooks
 from refimpl.text import plural
 
@@ -31,11 +32,15 @@ def command(folder: Path, solutions: bool) -> None:
     if solutions:
         _write(folder / "solutions", solved=True)
     elif (folder / "solutions").exists():
-        click.echo(f"{folder / 'solutions'} is still there. Move it before you hand this out.")
-    click.echo("Open the notebooks in Jupyter, such as `jupyter lab`, and start with lesson 1.")
+        _say(f"{folder / 'solutions'} is still there. Move it before you hand this out.")
+    _say("Open the notebooks in Jupyter, such as `jupyter lab`, and start with lesson 1.")
 
 
 def _write(folder: Path, *, solved: bool) -> None:
     written = write_notebooks(folder, solved=solved)
     kept = f", and kept {len(LESSONS) - written} already there" if written < len(LESSONS) else ""
-    click.echo(f"{folder}: wrote {plural(written, 'solution' if solved else 'lesson')}{kept}.")
+    _say(f"{folder}: wrote {plural(written, 'solution' if solved else 'lesson')}{kept}.")
+
+
+def _say(line: str) -> None:
+    console().print(line, soft_wrap=True)  # so that a path stays in one piece
