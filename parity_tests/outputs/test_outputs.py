@@ -187,6 +187,23 @@ def test_settings_that_the_batch_cannot_tell_apart_are_both_given():
     assert "cannot tell that from LayerNormalization with epsilon=65" in cause.evidence
 
 
+def test_a_number_that_the_batch_does_not_settle_is_given_with_a_doubt():
+    model = ri.Model([ri.LayerNormalization(epsilon=1e-12), ri.GlobalAveragePooling1D()], (2, 3))
+    x = np.random.default_rng(0).normal(size=(9, 2, 3))
+    outputs = ri.predict(model, weights_of(model), x * [3.0, 3.5, 4.0])
+    (cause,) = ri.compare_outputs(model, weights_of(model), x, outputs).causes
+    assert (cause.kind, "cannot tell that from the input" in cause.evidence) == (
+        "input-scaling",
+        True,
+    )
+
+
+def test_pytorchs_own_weights_are_taken_even_by_a_port_that_pads_wrongly():
+    outputs = RECORDED["eval"]
+    report = ri.compare_outputs(port(**NAIVE), under("state"), X, outputs, layout="pytorch")
+    assert set(report.kinds) == {"padding-side", "epsilon", "leaky-slope"}
+
+
 def test_a_tolerance_admits_16_bits_and_still_no_wrong_port():
     outputs = RECORDED["eval"].astype(np.float16)
     strict = ri.compare_outputs(port(), keras_weights(), X, outputs)
@@ -242,6 +259,9 @@ def test_the_command_reads_a_batch_and_exits_by_the_verdict(tmp_path, monkeypatc
     assert run(port()).exit_code == 0
     result = run(port(leaky=NAIVE["leaky"]))
     assert (result.exit_code, json.loads(result.stdout)["first_layer"]) == (1, "act")
+    np.savez("state.npz", **under("state"))
+    line = "outputs port.keras batch.npz --weights state.npz --layout pytorch"
+    assert "leaky-slope" in CliRunner().invoke(main, line.split()).output
     np.savez("batch.npz", x=X)
     result = run(port())
     assert (result.exit_code, "the arrays x and outputs" in result.output) == (2, True)

@@ -8,7 +8,6 @@ from refimpl.cli.paths import Input
 from refimpl.errors import InputError
 from refimpl.files.models import LAYOUTS, load_model
 from refimpl.files.npz import read_npz
-from refimpl.files.reading import naming
 from refimpl.text import listing
 
 
@@ -38,9 +37,10 @@ def command(
     Example:
       refimpl outputs port.keras batch.npz
     """
-    model, arrays = load_model(port, weights, layout=layout)
+    model, own = load_model(port, weights if layout == "keras" else None)
+    arrays = own if layout == "keras" else weights
     if arrays is None:
-        raise InputError(port, "weights", "an architecture alone", "Add --weights FILE.")
+        raise InputError(port, f"weights in the layout {layout}", "none", "Add --weights FILE.")
     layers = read_npz(batch)
     names = list(layers)
     inputs = {name[2:]: layers.pop(name) for name in names if name.startswith("x/")}
@@ -48,8 +48,7 @@ def command(
         hint = "Write it with numpy.savez(path, x=x, outputs=y, **layers)."
         raise InputError(batch, "the arrays x and outputs", listing(names), hint)
     x, outputs = inputs or layers.pop("x"), layers.pop("outputs")
-    with naming(batch):
-        report = compare_outputs(model, arrays, x, outputs, layers, tolerance=tolerance)
+    report = compare_outputs(model, arrays, x, outputs, layers, layout=layout, tolerance=tolerance)
     if as_json:
         print_json(report.to_dict())
     else:

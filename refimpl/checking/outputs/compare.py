@@ -19,6 +19,7 @@ from refimpl.descriptions.graph_layers import Input
 from refimpl.descriptions.layers import Dropout
 from refimpl.descriptions.model import Model
 from refimpl.errors import InputError, brief, check_kind, check_number
+from refimpl.files.convert import convert
 from refimpl.files.models import load_weights
 from refimpl.text import listing
 from refimpl.weight_reading.holders import as_numbers
@@ -57,6 +58,8 @@ def compare_outputs(
 
 
 def _port(model: Model, weights: WeightsLike, x: Any, layout: str) -> Port:
+    if layout in ("pytorch", "flax"):  # load_weights would refuse the padding that is in question
+        weights, layout = convert(weights, "keras", layout=layout, model=model), "keras"
     arrays = load_weights(weights, model, layout=layout).map(lambda it: it.astype(np.float64))
     if not isinstance(x, Mapping):
         x = as_numbers("x", x)

@@ -25,12 +25,9 @@ class Pair(NamedTuple):
     layer: str
     place: int  # among the values on the way through the port
     channels_first: bool
-    ours: Array
     theirs: Array
-
-    @property
-    def distance(self) -> float:
-        return _share(np.linalg.norm(self.ours - self.theirs), np.linalg.norm(self.theirs))
+    residual: Array
+    distance: float  # the residual's length, as a share of theirs
 
 
 class Gap(NamedTuple):
@@ -63,14 +60,14 @@ class Bench:
     def pairs(self, choice: Choice) -> dict[int, Pair]:
         """By the array's number. Those of a size that the port never has are left out."""
         pairs: dict[int, Pair] = {}
-        nearest: dict[int, float] = {}
 
         def offer(numbers: range, layer: str, place: int, y: Array) -> None:
+            ours = y[_sample_of(y.shape)] if numbers else y
             for number, channels_first, theirs in self._samples(numbers, y.shape):
-                ours = self._scaled(number, y[_sample_of(y.shape)])
-                pair = Pair(layer, place, channels_first, ours, theirs)
-                if (distance := pair.distance) < nearest.get(number, np.inf) or number not in pairs:
-                    pairs[number], nearest[number] = pair, distance
+                residual = self._scaled(number, ours) - theirs
+                distance = _share(np.linalg.norm(residual), np.linalg.norm(theirs))
+                if number not in pairs or distance < pairs[number].distance:
+                    pairs[number] = Pair(layer, place, channels_first, theirs, residual, distance)
 
         for place, (layer, y) in enumerate(self.port.layer_outputs(choice)):
             offer(range(self.last), layer, place, y)

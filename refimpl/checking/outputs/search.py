@@ -14,9 +14,11 @@ import numpy as np
 
 from refimpl.checking.outputs import thresholds
 from refimpl.checking.outputs.edits import Choice, Numbers, Setting
+from refimpl.checking.outputs.fitting import fit
 from refimpl.checking.outputs.measuring import Bench, Gap, Pair
 from refimpl.descriptions.shapes import values_in
 from refimpl.errors import InputError
+from refimpl.weights import Array
 
 
 @dataclass(eq=False)
@@ -37,7 +39,9 @@ class Trial:
 
     @property
     def cost(self) -> float:
-        return self.misfit + thresholds.PRICE_OF_A_SETTING * len(self.choice)
+        """A fitted number can mimic other faults in part, so each has a price of its own."""
+        fitted = sum(map(len, _fitted_numbers(self.choice).values()))
+        return self.misfit + thresholds.PRICE_OF_A_SETTING * (len(self.choice) + fitted)
 
     @cached_property
     def gaps(self) -> dict[int, Gap]:
@@ -77,11 +81,15 @@ class Search:
         self.bench, self.settings = bench, settings
         self.tried: dict[frozenset, Trial] = {}
         self.passes = 0
+        self.pytorch = {it: it.in_pytorch for it in settings if it.in_pytorch}
         self.start = self.trial({})
 
     def trial(self, choice: Choice) -> Trial:
         if (key := frozenset(choice.items())) not in self.tried:
-            self.tried[key] = self._run(choice)
+            pairs = self._run(choice).pairs.items()
+            # The residuals of every layer in every trial would fill the memory.
+            lean = {number: pair._replace(residual=np.empty(0)) for number, pair in pairs}
+            self.tried[key] = Trial(self.bench, choice, lean)
         return self.tried[key]
 
     def explanation(self) -> Trial:
@@ -101,7 +109,10 @@ class Search:
         rest = _without(best.choice, setting)
         for other in (it for it in self.settings if it not in rest):
             trials = [self.trial({**rest, other: value}) for value in other.usual]
-            if other is not setting and other.starts and setting.starts:
+            if other is setting and setting.starts:
+                values = _other_numbers(best.choice[setting])
+                trials += [self.trial({**rest, setting: value}) for value in values]
+            elif other.starts and setting.starts:
                 trials.append(
                     self._fitted(self.trial(rest), {other: other.starts[0]}, best.reproduced)
                 )
@@ -122,12 +133,13 @@ class Search:
             return Trial(self.bench, choice, {})
 
     def _best(self) -> Trial:
-        values = len(self.bench.arrays[-1]) * sum(map(values_in, self.bench.port.model.shapes))
+        model = self.bench.port.model
+        values = model.size // 10 + len(self.bench.arrays[-1]) * sum(map(values_in, model.shapes))
         budget = np.clip(
             thresholds.MOST_VALUES // values, thresholds.FEWEST_PASSES, thresholds.MOST_PASSES
         )
         # Most ports have all of Keras's defaults where the source has PyTorch's, or none of them.
-        likely = self.trial({it: it.in_pytorch for it in self.settings if it.in_pytorch})
+        likely = self.trial(self.pytorch)
         for trial in itertools.chain([likely], map(self._nearest, [likely, self.start])):
             if trial.closes:
                 return trial
@@ -152,10 +164,12 @@ class Search:
         return min(self.tried.values(), key=lambda it: it.cost)
 
     def _nearest(self, here: Trial) -> Trial:
-        """The best of the choices that differ from this one in a single setting."""
+        """The best of the choices that differ from this one in one setting, or in all padding."""
         fewer = [_without(here.choice, setting) for setting in self.settings]
         other = [{**here.choice, it: value} for it in self.settings for value in it.usual]
-        return min(map(self.trial, fewer + other), key=lambda it: it.misfit)
+        padding = {it: value for it, value in self.pytorch.items() if it.kind == "padding-side"}
+        choices = [*fewer, *other, {**here.choice, **padding}]
+        return min(map(self.trial, choices), key=lambda it: it.misfit)
 
     def _fits(self, here: Trial) -> Iterator[Trial]:
         """Each number alone, and then all together: to the output, and to the first open layer."""
@@ -175,48 +189,37 @@ class Search:
                 yield self._fitted(here, start, {target})
 
     def _fitted(self, here: Trial, start: dict[Setting, Numbers], targets: set[int]) -> Trial:
-        """Gauss-Newton steps on the numbers in `start`, to fit the last of the `targets`."""
+        """With the numbers in `start` fitted to the last of the `targets`."""
         ends = np.cumsum([len(value) for value in start.values()])
-        target = max(targets)
-
-        def run(numbers: np.ndarray) -> Trial:
-            values = (tuple(part.tolist()) for part in np.split(numbers, ends[:-1]))
-            return self._run({**here.choice, **dict(zip(start, values, strict=True))})
-
-        pair = here.pairs.get(target)
-        if (
-            not start
-            or not pair
-            or len(np.unique(pair.theirs)) < ends[-1] + thresholds.SPARE_VALUES
-        ):
+        pair = here.pairs.get(target := max(targets))
+        if not (start and pair) or len(np.unique(pair.theirs)) < ends[-1] + thresholds.SPARE_VALUES:
             return here
-        best = run(numbers := np.concatenate(list(start.values())))
-        for _ in range(thresholds.FIT_STEPS):
-            nudges = 1e-4 * np.diag(np.where(abs(numbers) > 1e-7, abs(numbers), 1e-3))
-            around = [it.pairs.get(target) for it in (best, *(run(numbers + n) for n in nudges))]
-            if not all(
-                it and it.ours.shape == pair.ours.shape and it.distance < math.inf for it in around
-            ):
-                break
-            centre, *moved = (it.ours - it.theirs for it in around if it)
-            step = nudges @ np.linalg.lstsq((np.array(moved) - centre).T, -centre, rcond=1e-9)[0]
-            for share in (1, 1 / 2, 1 / 8):
-                trial = run(numbers + share * step)
-                if trial.distances.get(target, math.inf) < 0.97 * best.distances[target]:
-                    best, numbers = trial, numbers + share * step
-                    break
-            else:
-                break
-        return best
+
+        def choice(numbers: Array) -> Choice:
+            values = (tuple(part.tolist()) for part in np.split(numbers, ends[:-1]))
+            return {**here.choice, **dict(zip(start, values, strict=True))}
+
+        def residual(numbers: Array) -> Array:
+            found = self._run(choice(numbers)).pairs.get(target)
+            if found and found.residual.shape == pair.theirs.shape:
+                return found.residual
+            return np.full_like(pair.theirs, np.nan)
+
+        return self._run(choice(fit(residual, np.concatenate(list(start.values())))))
 
     def _pruned(self, best: Trial, wanted: set[int]) -> Trial:
         for setting in best.choice:
-            fewer = self.trial(_without(best.choice, setting))
-            if not fewer.reproduces(wanted):  # a fitted number may have leant on this setting
-                fewer = self._fitted(fewer, _fitted_numbers(fewer.choice), wanted)
-            if fewer.reproduces(wanted):
-                return self._pruned(fewer, wanted)
+            for fewer in self._retuned(_without(best.choice, setting), wanted):
+                if fewer.reproduces(wanted):
+                    return self._pruned(fewer, wanted)
         return best
+
+    def _retuned(self, choice: Choice, wanted: set[int]) -> Iterator[Trial]:
+        """As it is, and with other numbers: a wrong one may have leant on a setting now gone."""
+        yield self.trial(choice)
+        numbers = {setting: value for setting, value in choice.items() if setting.starts}
+        yield from (self.trial({**choice, it: value}) for it in numbers for value in it.usual)
+        yield self._fitted(self.trial(choice), numbers, wanted)
 
     def _is_decisive(self, best: Trial, setting: Setting, wanted: set[int]) -> bool:
         """Almost any setting can nudge a gap that is only just too large under its allowance."""
@@ -243,6 +246,13 @@ def _without(choice: Choice, setting: Setting) -> Choice:
 
 def _fitted_numbers(choice: Choice) -> dict[Setting, Numbers]:
     return {it: value for it, value in choice.items() if it.starts and value not in it.usual}
+
+
+def _other_numbers(numbers: Numbers) -> Iterator[Numbers]:
+    """Far enough away to show that the batch does not settle them, as before a normalization."""
+    yield tuple(2 * it for it in numbers)
+    for at in range(len(numbers)):
+        yield (*numbers[:at], numbers[at] + max(map(abs, numbers)), *numbers[at + 1 :])
 
 
 def _roundings(numbers: Numbers) -> Iterator[Numbers]:

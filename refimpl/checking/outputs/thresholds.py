@@ -17,6 +17,6 @@ SAMPLE = 2048  # values of each array that guide the search; a verdict reads the
 CLOSED = 1e-6  # to the search, all smaller gaps are alike
 PRICE_OF_A_SETTING = 0.3  # in the logarithm of the gap, so that short explanations come first
 FIT_STEPS = 12
-# The search ends after so many forward passes, or after so many values of layers' outputs.
+# The search ends after so many forward passes, or once they have handled so many values.
 FEWEST_PASSES, MOST_PASSES = 80, 1500
 MOST_VALUES = 10**9
