@@ -87,7 +87,8 @@ def test_the_library_and_train_load_no_tensorflow():
 
 
 @pytest.mark.tff
-def test_the_tff_backend_runs_without_the_engine():
+def test_the_tff_backend_runs_without_the_engine(monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)  # importing JAX here has set it
     ran = python(
         "import sys, refimpl as ri, tff_backend as tb\n"
         "model = ri.Model([ri.Dense(2)], (1,))\n"

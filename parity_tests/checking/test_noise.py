@@ -254,3 +254,9 @@ def test_a_report_repeats():
     trace = trace_of(recipe_with())
     unseeded = recipe_with(aggregator=ri.GaussianDP(0.01, 4, 0.2))
     assert str(ri.check(trace, unseeded)) == str(ri.check(trace, unseeded, strict=True))
+
+
+def test_deltas_that_were_not_clipped_are_not_measured_as_noise():
+    trace = simulate(private_mean(1, "unclipped", multiplier=0.002), 1)
+    measured = ri.check(trace, private_server(0.002)).noise.multiplier
+    assert measured.low <= 0.002 <= measured.high < 0.0021 and "at most" in str(measured)

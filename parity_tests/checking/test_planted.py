@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings, strategies as st
 import refimpl as ri
 from parity_tests import strategies
 from parity_tests.checking.cases import SETTINGS, cases, load_writers
+from refimpl.batch_checks import take_rows
 
 RUNS = settings().max_examples
 
@@ -48,14 +49,17 @@ def test_a_correct_run_raises_no_alarm(case):
     strategies.seeds,
 )
 def test_other_rounding_raises_no_alarm_under_any_recipe(recipe, sizes, seed):
-    layers = [layer for layer in recipe.model.layers if not isinstance(layer, ri.Dropout)]
+    layers = [
+        dataclasses.replace(layer, rate=0) if isinstance(layer, ri.Dropout) else layer
+        for layer in recipe.model.layers
+    ]
     recipe = dataclasses.replace(recipe, model=dataclasses.replace(recipe.model, layers=layers))
     rng, backend = np.random.default_rng(seed), ri.NumpyBackend(recipe)
     state = backend.initialize(strategies.random_weights(recipe.model, rng))
     trace = ri.Trace(state, recipe)
     for each in sizes:
         cohort = strategies.random_cohort(recipe, each, rng)
-        backwards = [[(x[::-1], y[::-1]) for x, y in client] for client in cohort]
+        backwards = [[take_rows(batch, np.s_[::-1]) for batch in client] for client in cohort]
         trace.add(cohort, state := backend.next(state, backwards).state)
     report = ri.check(trace)
     trains = any(gap.update > gap.allowance for each in report.rounds for gap in each.tensors)

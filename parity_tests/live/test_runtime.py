@@ -25,7 +25,8 @@ sys.stdin.read()
 def workers_of(pid):
     import psutil
 
-    return [c for c in psutil.Process(pid).children() if c.cmdline()[:1] == ["tff-worker"]]
+    alive = (c for c in psutil.Process(pid).children() if c.status() != psutil.STATUS_ZOMBIE)
+    return [child for child in alive if child.cmdline()[:1] == ["tff-worker"]]
 
 
 @pytest.mark.parametrize("ending", [None, signal.SIGKILL])

@@ -13,6 +13,7 @@ from hypothesis import given, settings, strategies as st
 import refimpl as ri
 from parity_tests.testing.own_loop import LOSS, MODEL, gradient, loop, recipe
 from refimpl.checking.check.screening import mismatches
+from refimpl.teaching import classifier
 from refimpl.testing import ConformanceError, assert_conforms, shrinking
 
 RNG = np.random.default_rng(0)
@@ -289,3 +290,28 @@ def test_without_hypothesis_the_error_names_the_extra(tmp_path):
         tmp_path,
     )
     assert 'pip install ".[testing]"' in printed
+
+
+@pytest.mark.parametrize(
+    ("slip", "kind"),
+    [("in place", "clients-chained"), ("last batch", "wrong-counts"), ("from W", "local-steps")],
+)
+def test_one_slip_gets_one_cause_though_others_fit_a_small_round(slip, kind):
+    def fedavg(start_weights, cohorts):
+        (server_w,) = start_weights
+        for cohort in cohorts:
+            ends, sizes = [], []
+            for batches in cohort:
+                w = server_w if slip == "in place" else server_w.copy()
+                for x, y in batches:
+                    step = 0.1 * classifier.gradient(w, x, y)
+                    w[:] = (server_w if slip == "from W" else w) - step
+                ends.append(w)
+                sizes.append(len(y) if slip == "last batch" else sum(len(y) for _, y in batches))
+            server_w = np.average(ends, axis=0, weights=sizes)
+            yield [server_w]
+
+    recipe = ri.FedAvg(classifier.SOFTMAX, ri.SGD(0.1))
+    with pytest.raises(AssertionError) as raised:
+        ri.testing.assert_conforms(fedavg, recipe, empty_clients=False)
+    assert raised.value.report.kinds == [kind]

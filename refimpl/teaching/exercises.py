@@ -51,7 +51,7 @@ def _where_to_look(kinds: list[str]) -> str:
     if "clients-chained" in kinds:
         return (
             "does each client start from its own copy of the server's weights?\n"
-            "After `w = W`, `w -= ...` changes W too. That one slip can look like several."
+            "After `w = W`, `w -= ...` changes W too."
         )
     if not kinds:
         return "follow the small case below by hand, and check which loop each line is in."

@@ -7,6 +7,7 @@ from refimpl.backend import State
 from refimpl.checking.check import hints, thresholds
 from refimpl.checking.check.causes import direct
 from refimpl.checking.check.causes.noise import name_noise_faults
+from refimpl.checking.check.causes.root import Root
 from refimpl.checking.check.causes.search import CauseSearch, Explanation
 from refimpl.checking.check.conventions import Conventions
 from refimpl.checking.check.counts import judge_counts
@@ -48,13 +49,14 @@ class Outcome:
         return self.explained or self.judgement.with_noise or self.judgement.replay
 
 
-@dataclass
+@dataclass(eq=False)
 class Finding:
     """Rounds that have one explanation. Several may fit, until a later round rules some out."""
 
     explanations: list[Explanation]  # the simplest first
     rounds: list[int] = field(default_factory=list)
     later: str = ""  # what a later round showed, if its numbers were others
+    root: Root | None = None  # of its first round, while another cause may yet explain that
 
 
 class Examiner:
@@ -219,7 +221,7 @@ class Examiner:
         earlier = self.findings[-1].explanations[0] if self.findings else None
         if self.searches_left and (found := self.search.explain(root, earlier)):
             if found[0].causes:
-                return self._record(judgement, found)
+                return self._record_new(judgement, root, found)
             if (again := self._judge(self._with_own_target(found[0], judgement))).ok:
                 self.conventions.adopt(found[0].conventions)
                 return Outcome(again)
@@ -237,6 +239,21 @@ class Examiner:
         self.searches_left = max(self.searches_left - 1, 0)
         cause = direct.frozen_arrays_moved(judgement.replay)
         return Outcome(judgement, (cause,) if cause else ())
+
+    def _record_new(self, judgement: Judgement, root: Root, found: list[Explanation]) -> Outcome:
+        """A cause that reproduces the last finding's one round too takes that finding's place."""
+        earlier = self.findings[-1] if self.findings else None
+        outcome = self._record(judgement, found)
+        if earlier and earlier.root and found[0].exact:
+            is_as_simple = len(found[0].causes) <= len(earlier.explanations[0].causes)
+            if is_as_simple and self.search.repeat(earlier.root, found[:1], exactly=True):
+                self.findings.remove(earlier)
+                self.findings[-1].rounds[:0] = earlier.rounds
+        if earlier:
+            earlier.root = None
+        if found[0].exact and not self.search.budget.is_huge:
+            self.findings[-1].root = root
+        return outcome
 
     @staticmethod
     def _with_own_target(explanation: Explanation, judgement: Judgement) -> Replay:
@@ -257,6 +274,7 @@ class Examiner:
                 continues.later = f"In round {number}: {now.causes[-1].evidence}"
             continues.explanations = [each.worded_as(said[each.signature]) for each in found]
             continues.rounds.append(number)
+            continues.root = None
         else:
             self.findings.append(Finding(list(found), [number]))
         for finding in self.findings[-2:]:

@@ -3,8 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,7 @@ from refimpl.checking.check import thresholds
 from refimpl.checking.judge import tolerances
 from refimpl.checking.judge.noise import mechanisms
 from refimpl.checking.judge.noise.audit import Audit
-from refimpl.checking.judge.noise.evidence import Evidence, Failure, likeness, surprise_for
+from refimpl.checking.judge.noise.evidence import Evidence, Failure, Size, likeness, surprise_for
 from refimpl.descriptions.aggregators import GaussianDP, Quantized
 from refimpl.weights import Array
 
@@ -53,6 +53,8 @@ class Measured:
         seen = f"{self.value:.4g} ({self.low:.4g} to {self.high:.4g})"
         if self.high == math.inf:
             seen = f"at least {self.low:.4g}" if self.low else "hidden by the noise"
+        elif self.value and not self.low:
+            seen = f"at most {self.high:.4g}"
         return f"{seen}; the recipe says {self.claimed:.4g}"
 
 
@@ -143,8 +145,23 @@ class RunNoise:
             tuple(self._unanswered()),
         )
 
+    def gain_of_mixture(self, suspects: Sequence[str]) -> float:
+        """By how much the best sum of multiples of these lessens the sum of squares."""
+        directions = self.evidence.directions
+        lengths = np.sqrt(np.diag(directions.products))
+        used = np.flatnonzero(np.isin(directions.names, suspects) & (lengths > 0))
+        cosines = directions.products[np.ix_(used, used)] / np.outer(lengths[used], lengths[used])
+        scores = directions.scores[used] / lengths[used]
+        return float(scores @ np.linalg.pinv(cosines, 1e-12, hermitian=True) @ scores)
+
     def noise_factor(self) -> Measured:
+        """Only an upper limit where part of the gap is a mistake in the clients' part."""
         size = self.evidence.size
+        suspects = self.evidence.directions.names
+        gain = self.gain_of_mixture(suspects) if math.isfinite(size.squares) else 0.0
+        by_chance = Size.of_normal(len(suspects)).limits(self.surprise, True)[1]
+        if is_mixed := gain > by_chance * size.squares / size.count + size.slack:
+            size = replace(size, squares=max(size.squares - gain, 0.0))
 
         def reaching(limit: int) -> float:
             """The factor at which that limit reaches what was seen. Both rise with it."""
@@ -155,7 +172,7 @@ class RunNoise:
                 below, above = (below, middle) if is_above else (middle, above)
             return below
 
-        return Measured(size.factor, reaching(1), reaching(0), 1.0)
+        return Measured(size.factor, 0.0 if is_mixed else reaching(1), reaching(0), 1.0)
 
     def added_by_bound(self, factors: Array) -> tuple[Array, Array]:
         """For what each factor on the bound adds: its product with the noise, and with itself."""

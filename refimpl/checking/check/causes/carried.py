@@ -61,6 +61,7 @@ def questions(run: Run) -> Iterator[Question]:
             weights, _ALL, "clients-chained", f"{chained} None loads the server's.", _LOAD
         )
         yield carried(weights, _OWN, "broadcast-ignored", own, _LOAD)
+    yield Question(_one_shared_model, "clients")
     for from_first in (True, False):
         for who in ("round", "weights", "delta"):
             yield Question(partial(_stale_start, from_first, who), "clients")
@@ -112,6 +113,21 @@ def _ask(carry: Carry, scope: _Scope, cause: Cause, base: Replay, run: Run) -> G
     return Guess(base.variant.edited(edit, in_turn=True), cause)
 
 
+def _one_shared_model(base: Replay, run: Run) -> Guess | None:
+    """Any mean of one array with itself is that array."""
+    if len(clients := list(base.variant.cohort)) < 2:
+        return None
+    seen = (
+        "The clients trained one set of weights in turn, and the last one's became the server's. "
+        "So it goes when all of them change the same arrays in place."
+    )
+    cause = Cause("clients-chained", seen, _LOAD)
+    chained = _ask(_FROM_THE_LAST_CLIENT, _ONE_ROUND, cause, base, run)
+    assert chained
+    shares = dict.fromkeys(clients, 0.0) | {clients[-1]: 1.0}
+    return Guess(replace(chained.variant, shares=shares), cause)
+
+
 def _starting_from(
     start: Callable[[Broadcast, Hashable], Any], from_server: bool, round: Round
 ) -> Round:
@@ -144,6 +160,9 @@ def _carrying_weights(
         return upload
 
     return _starting_from(start, from_server, replace(round, client_half=remembering))
+
+
+_FROM_THE_LAST_CLIENT = partial(_carrying_weights, True, False)
 
 
 def _carrying_gradients(memory: Memory, owner: Owner, round: Round) -> Round:

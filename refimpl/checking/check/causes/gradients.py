@@ -22,6 +22,9 @@ def questions(run: Run) -> Iterator[Question]:
         seen = "Every gradient was taken at the server's weights, not at the client's latest."
         fix = "Step inside the loop over batches, on the model that makes the forward pass."
         yield known("clients", _at_the_start, "stale-gradients", seen, fix)
+        seen = "Every step began at the server's weights, so only a client's last one counts."
+        fix = "Subtract each step from the client's own latest weights."
+        yield known("clients", _never_moving_on, "local-steps", seen, fix)
         yield from _about_the_proximal_term(getattr(recipe, "proximal_strength", 0.0), run)
         yield fitted("clients", _with_kernel_penalty, _kernel_penalty, [1e-3], own=0.0)
         yield from _about_clipping(recipe.gradient_clip_norm)
@@ -30,6 +33,13 @@ def questions(run: Run) -> Iterator[Question]:
 def _at_the_start(variant: Variant) -> Variant:
     start = variant.round.broadcast.weights
     return variant.with_gradient(lambda gradient, w, batch, key: gradient(start, batch, key))
+
+
+def _never_moving_on(variant: Variant) -> Variant:
+    def go_back(step: LocalStep) -> None:
+        step.weights[:] = step.broadcast.weights
+
+    return variant.edited(lambda round: round.with_hook(go_back))
 
 
 def _with_proximal_term(hook: Hook | None, variant: Variant) -> Variant:

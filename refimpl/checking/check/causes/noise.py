@@ -87,7 +87,7 @@ def name_noise_faults(noise: RunNoise, trains: bool) -> tuple[list[Cause], list[
 
     answers = list(_answers(known, trains))
     best = max(
-        _gain_of_mixture(known, known.evidence.directions.names), *(each.gain for each in answers)
+        known.gain_of_mixture(known.evidence.directions.names), *(each.gain for each in answers)
     )
     variance = max(size.squares - best, 0) / size.count
     directions = known.evidence.directions
@@ -128,26 +128,17 @@ def _is_all_noise(noise: RunNoise) -> bool:
     size = noise.evidence.size
     # The weights hold the earlier rounds' noise, so reused noise lies along them.
     suspects = set(noise.evidence.directions.names) - {mechanisms.WEIGHTS_CLIPPED}
-    explained = _gain_of_mixture(noise, list(suspects))
+    explained = noise.gain_of_mixture(list(suspects))
     is_as_due = 1 / thresholds.AS_DUE < size.factor**2 < thresholds.AS_DUE
     return is_as_due and explained < thresholds.NEARLY_CLOSES * size.squares
 
 
 def _is_more_than_noise(noise: RunNoise, variance: float) -> bool:
     """Noise of the wrong size would not repeat, and only too much could move a client's share."""
-    topics = {each.topic for audit in noise.audits.values() for each in audit.failures}
+    audits = noise.with_known_bounds.audits.values()  # another bound moves the shares too
+    topics = {each.topic for audit in audits for each in audit.failures}
     is_lopsided = "signal" in topics and variance < thresholds.AS_DUE
     return is_lopsided or any(each.topic in ("reuse", "correlation") for each in _failures(noise))
-
-
-def _gain_of_mixture(noise: RunNoise, suspects: Sequence[str]) -> float:
-    """Of the best sum of multiples of these."""
-    directions = noise.evidence.directions
-    lengths = np.sqrt(np.diag(directions.products))
-    used = np.flatnonzero(np.isin(directions.names, suspects) & (lengths > 0))
-    cosines = directions.products[np.ix_(used, used)] / np.outer(lengths[used], lengths[used])
-    scores = directions.scores[used] / lengths[used]
-    return float(scores @ np.linalg.pinv(cosines, 1e-12, hermitian=True) @ scores)
 
 
 def _answers(noise: RunNoise, trains: bool) -> Iterator[_Answer]:
@@ -181,7 +172,7 @@ def _answers(noise: RunNoise, trains: bool) -> Iterator[_Answer]:
     apart = abs(1 + multiple - factor) - reach / math.sqrt(2 * size.count)
     is_noise_alike = apart * math.sqrt(length) <= reach and not _passes(noise, size.squares - gain)
     if isinstance(noise.settings, Quantized):
-        biased = _gain_of_mixture(noise, _ROUNDINGS)
+        biased = noise.gain_of_mixture(_ROUNDINGS)
         seen = "Rounding is biased: on average, a value does not come back as it was."
         yield _Answer(Cause("rounding-biased", seen, _UNBIASED), biased, len(_ROUNDINGS))
         yield _Answer(None, gain, 1)
