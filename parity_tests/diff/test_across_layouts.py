@@ -55,10 +55,13 @@ def blank(arrays):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_right_conversion_is_the_same_with_or_without_help(name, route):
     first, second = (case(name)[layout] for layout in route)
-    assert ri.diff(first, second).verdict == "same"
+    # Keras lists a graph's layers by depth, so there only its architecture tells their order.
+    is_open = name == "resnet" and "keras" in route
+    assert ri.diff(first, second).verdict == ("inconclusive" if is_open else "same")
     assert ri.diff(first, second, model_of(name), layouts=route).verdict == "same"
     listed = first if route[0] == "flax" else list(first.values())
-    assert ri.diff(listed, dict(sorted(second.items())), model_of(name), layouts=route).ok
+    report = ri.diff(listed, dict(sorted(second.items())), model_of(name), layouts=route)
+    assert report.ok or (report.verdict == "inconclusive" and "nor order" in report.notes[0])
 
 
 @pytest.mark.parametrize(
@@ -153,6 +156,10 @@ def test_branches_alike_are_refused_until_their_names_tell():
     with pytest.raises(ri.InputError, match="left and right, alike"):
         ri.load_weights(state, towers("a", "b"), layout="pytorch")
     weights = ri.convert(state, "keras", model=towers("right", "b"))
+    arrays = list(weights)
+    for unnamed in (arrays, arrays[2:] + arrays[:2]):  # either may be the swapped one
+        report = ri.diff(state, unnamed, towers("a", "b"), layouts=("pytorch", "keras"))
+        assert report.verdict == "inconclusive"
     assert np.array_equal(weights["b/kernel"], state["left.weight"].T)
 
 

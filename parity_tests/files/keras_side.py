@@ -333,6 +333,10 @@ def save_own(folder):
         record(model, folder / f"mask_{number}.truth.npz")
     (folder / "masks.json").write_text(json.dumps(list(MASKS_THAT_DIFFER)))
     (folder / "many_obstacles.json").write_text(many_obstacles().to_json())
+    inputs = keras.Input((4, 3))
+    attending = keras.Model(inputs, L.Dense(3)(L.MultiHeadAttention(2, 3)(inputs, inputs)))
+    attending.save(folder / "attention.keras")
+    np.savez(folder / "attention.npz", *attending.get_weights())
     refused = {words: build().to_json() for words, build in UNSUPPORTED.items()}
     (folder / "unsupported.json").write_text(json.dumps(refused))
 

@@ -142,6 +142,12 @@ def test_masks_are_refused_where_keras_3_treats_them_otherwise(folder, tmp_path)
             ri.save_model(tmp_path / "net.keras", model, weights)
 
 
+def test_attention_weights_have_keras_names_and_order(folder):
+    weights = ri.load_weights(folder / "attention.keras")
+    assert same_arrays(weights, list(np.load(folder / "attention.npz").values()))
+    assert weights.names[6].endswith("/attention_output/kernel")
+
+
 def test_every_obstacle_is_in_one_error(folder):
     with pytest.raises(ri.InputError) as error:
         ri.load_model(folder / "many_obstacles.json")

@@ -29,7 +29,7 @@ _TRAINING_STATE = re.compile(r"(^|/)_?(optimizer|(compiled?_)?(metrics|loss)|los
 _RECURRENT = ("kernel", "recurrent_kernel", "bias")
 # The newer layout only numbers a layer's arrays. By class, these are their names.
 _WEIGHT_NAMES = {
-    **dict.fromkeys(["dense", "conv1d", "conv2d"], ("kernel", "bias")),
+    **dict.fromkeys(["dense", "conv1d", "conv2d", "multi_head_attention"], ("kernel", "bias")),
     **dict.fromkeys(["lstm", "gru", "bidirectional"], _RECURRENT),
     **dict.fromkeys(["layer_normalization", "group_normalization"], ("gamma", "beta")),
     "batch_normalization": ("gamma", "beta", "moving_mean", "moving_variance"),
@@ -38,8 +38,18 @@ _WEIGHT_NAMES = {
     "normalization": ("mean", "variance", "count"),
 }
 _SWITCHES = {"bias": "use_bias", "gamma": "scale", "beta": "center"}  # the settings that omit them
-# A recurrent layer keeps its arrays in its cell, and a Bidirectional in those of its two layers.
-_NUMBERED = re.compile(r"(?:(.+?)/)??(?:(?:(forward|backward)_layer/)?cell/)?vars/(\d+)")
+# The inner layers that hold a layer's arrays, in Keras's order, and how those arrays' names begin.
+_PARTS = {
+    "": "",
+    "cell/": "",
+    "forward_layer/cell/": "forward_",
+    "backward_layer/cell/": "backward_",
+    "query_dense/": "query/",
+    "key_dense/": "key/",
+    "value_dense/": "value/",
+    "output_dense/": "attention_output/",
+}
+_NUMBERED = re.compile(rf"(?:(.+?)/)??_?({'|'.join(_PARTS)})vars/(\d+)")
 
 Layers = dict[str, dict[str, Any]]  # layer -> weight -> dataset
 
@@ -154,12 +164,10 @@ def _numbered_layers(nodes: dict[str, Any], places: dict[str, Place]) -> tuple[L
     groups: dict[str, dict[tuple[str, str], Any]] = collections.defaultdict(dict)
     # Some versions of Keras join these names with backslashes on Windows.
     nodes = {it.replace("\\", "/").replace(KERAS_2_LAYERS, "layers"): nodes[it] for it in nodes}
-    # With this spelling, a layer's forward arrays come before its backward ones.
-    for path in sorted(nodes, key=lambda it: natural_key(it.replace("/backward_", "/reverse_"))):
+    for path in sorted(nodes, key=natural_key):
         found = _NUMBERED.fullmatch(path)
         if found and not _TRAINING_STATE.search(path):
-            direction = f"{found[2]}_" if found[2] else ""
-            groups[found[1] or "model"][direction, found[3]] = nodes[path]
+            groups[found[1] or "model"][found[2], found[3]] = nodes[path]
     ordered = groups.keys() <= places.keys()
     if not ordered:
         places = {group: Place(group, _recorded_name(nodes, group), {}) for group in groups}
@@ -177,12 +185,13 @@ def _recorded_name(nodes: dict[str, Any], group: str) -> str:
 
 
 def _named_arrays(place: Place, datasets: dict[tuple[str, str], Any]) -> dict[str, Any]:
-    """`datasets` are by direction and number. They keep the number if their name is in doubt."""
+    """`datasets` are by part and number. They keep the number if their name is in doubt."""
     kind = re.sub(r"_\d+$", "", place.group.rpartition("/")[2])
     names = _WEIGHT_NAMES.get(kind, ())
     names = tuple(name for name in names if place.settings.get(_SWITCHES.get(name, ""), True))
-    numbers = [number for direction, number in datasets if direction != "backward_"]
+    numbers = list(dict.fromkeys(number for _, number in datasets))
     if names[len(numbers) :] == ("bias",):
         names = names[:-1]
     name_of_number = dict(zip(numbers, names, strict=True)) if len(names) == len(numbers) else {}
-    return {way + name_of_number.get(it, it): data for (way, it), data in datasets.items()}
+    in_order = sorted(datasets.items(), key=lambda item: list(_PARTS).index(item[0][0]))
+    return {_PARTS[part] + name_of_number.get(it, it): data for (part, it), data in in_order}

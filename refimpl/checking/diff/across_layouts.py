@@ -67,7 +67,8 @@ class Comparison:
         if alike := list(itertools.chain(*self.conversion.alike)):
             yield (
                 f"Neither names nor order tell {listing(alike, 4)} apart, so their values paired "
-                "them, and a swap of whole layers could not show. Name both sides' layers alike."
+                "them, and a swap of whole layers could not show. Pass the model, or name both "
+                "sides' layers alike."
             )
         layers = self.conversion.layers
         guessed = [it.source.name for it in layers if it.flattened and it.flattened.is_sure]

@@ -135,7 +135,8 @@ def _across_layouts(source: Given, result: Given, model: Model | None) -> DiffRe
     converted = tuple(_tensors(pairing, pairs))
     tensors = tuple(_traced_back(tensor, done) for tensor in converted)
     verdict = _verdict(tensors)
-    verdict = "inconclusive" if done.doubts and verdict != "different" else verdict
+    if (done.doubts or done.conversion.alike) and verdict != "different":
+        verdict = "inconclusive"
     causes = (*name_mistakes(done.mistakes), *name_causes(pairing, pairs))
     is_finite = not any(entry.non_finite for entry in pairing.expected)
     repair = done.repaired if done.is_repairable and is_finite else None
