@@ -91,9 +91,10 @@ class CheckReport(Report):
         if first.quantity == "recorded figures":
             return f"round {first.round} is the first to differ: {off.differences[0]}."
         whose = "" if first.client is None else f" of client {first.client}"
+        tensor = f"array {first.tensor}" if first.tensor.isdecimal() else first.tensor
         text = (
             f"round {first.round} is the first to differ, in the {first.quantity}{whose}: "
-            f"{first.tensor} is off by {first.gap:.2g}, and {first.allowance:.2g} is allowed."
+            f"{tensor} is off by {first.gap:.2g}, and {first.allowance:.2g} is allowed."
         )
         if first.quantity == "weights" and off.varies in (MASKS, NOISE):
             what = "Dropout's masks explain" if off.varies == MASKS else "the noise explains"
