@@ -112,13 +112,19 @@ class Search:
             if other is setting and setting.starts:
                 values = _other_numbers(best.choice[setting])
                 trials += [self.trial({**rest, setting: value}) for value in values]
+                # The other fitted numbers may be making up for a slightly wrong value here.
+                trials = [self._fitted(it, _fitted_numbers(rest), best.reproduced) for it in trials]
             elif other.starts and setting.starts:
                 trials.append(
                     self._fitted(self.trial(rest), {other: other.starts[0]}, best.reproduced)
                 )
-            rivals = (it for it in trials if it is not best and other in it.choice)
-            if rival := next((it for it in rivals if it.reproduces(best.reproduced)), None):
-                yield other, rival.choice[other]
+            rivals = (
+                it for it in trials if it.choice.get(other) not in (None, best.choice.get(other))
+            )
+            found = dict.fromkeys(
+                it.choice[other] for it in rivals if it.reproduces(best.reproduced)
+            )
+            yield from ((other, value) for value in list(found)[:2])
 
     def _run(self, choice: Choice) -> Trial:
         changed = [(setting.kind, name) for setting in choice for name in setting.where]
