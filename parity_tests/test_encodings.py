@@ -30,6 +30,8 @@ LINES = {
     f"doctor {DATA} --client-rate 1e38": 1,
     f"check {TRACE}": 1,
     "diff é.npz 重.npz": 1,
+    "convert é.npz 換.npz --to pytorch --layout keras": 0,
+    "outputs 無.keras 無.npz": 2,
 }
 RUN_LINES = """
 import json, sys

@@ -284,15 +284,15 @@ def test_the_log_counts_tokens_without_padding(several_labels):
 
 
 @pytest.mark.parametrize(
-    ("data", "model"),
+    ("source", "model"),
     [
         ("--data tokens.npz", "--model lstm.json"),
         ("--data tags.npz", "--model stackoverflow_tags"),
         ("--holdout 0.9", "--model emnist_autoencoder"),
     ],
 )
-def test_a_saved_model_remembers_what_its_labels_are(several_labels, data, model):
-    flags = f"{data} --clients 2 --rounds 1 --json"
+def test_a_saved_model_remembers_what_its_labels_are(several_labels, source, model):
+    flags = f"{source} --clients 2 --rounds 1 --json"
     before = json.loads(train(f"{flags} {model} --save net.safetensors").stdout)
     after = json.loads(train(f"{flags} --model net.safetensors --server-rate 0").stdout)
     assert after["rounds"][0]["test_loss"] == before["rounds"][0]["test_loss"]

@@ -6,11 +6,13 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from safetensors.numpy import save_file
 
 import refimpl as ri
 from parity_tests.files.samples import SQUARE, weights_of
 from parity_tests.files.test_against_keras import run_keras
+from refimpl.cli.main import main
 from refimpl.files import reading
 
 WEIGHTS = weights_of(SQUARE)
@@ -109,3 +111,11 @@ def test_keras_shards_hold_what_its_whole_file_does(tmp_path):
         assert ri.load_model(whole, tmp_path / f"{name}.weights.json") == (model, weights)
     with pytest.raises(ri.InputError, match="one index"):
         ri.load_weights(tmp_path)
+
+
+def test_no_command_writes_over_a_shard_of_its_input(index):
+    before = first_shard(index).read_bytes()
+    line = ["convert", str(index), str(first_shard(index)), "--to", "pytorch"]
+    result = CliRunner().invoke(main, line)
+    assert result.exit_code == 2 and "read as part of" in " ".join(result.output.split())
+    assert first_shard(index).read_bytes() == before

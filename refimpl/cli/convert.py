@@ -7,6 +7,7 @@ import click
 from refimpl.cli.output import json_option, print_json
 from refimpl.cli.paths import Output
 from refimpl.cli.weight_files import FILE, check_format, model_option, read_model, save
+from refimpl.encoding import printable
 from refimpl.files.convert import convert
 from refimpl.layouts.table import LAYOUTS, TITLES
 from refimpl.text import plural
@@ -53,4 +54,5 @@ def command(
         shapes = {name: array.shape for name, array in weights.items()}
         print_json({"file": str(output), "layout": to, "arrays": shapes})
     else:
-        click.echo(f"Wrote {plural(len(weights), 'array')} in {TITLES[to]}'s layout to {output}.")
+        arrays = plural(len(weights), "array")
+        click.echo(printable(f"Wrote {arrays} in {TITLES[to]}'s layout to {output}."))

@@ -8,6 +8,7 @@ from refimpl.checking.diff.diff import diff
 from refimpl.cli.output import console, json_option, print_json
 from refimpl.cli.paths import Output
 from refimpl.cli.weight_files import FILE, check_format, model_option, read_model, save
+from refimpl.encoding import printable
 from refimpl.layouts.table import LAYOUTS
 
 
@@ -62,5 +63,5 @@ def command(
         console().print(report)
     if repair:
         lost = f"Did not write {repair}: some values are lost, or their cause or place is unknown."
-        click.echo(f"Wrote {repair}." if written else lost, err=True)
+        click.echo(printable(f"Wrote {repair}.") if written else lost, err=True)
     raise SystemExit(0 if report.ok else 1)

@@ -15,6 +15,7 @@ from refimpl.data.sources import could_be_read
 from refimpl.errors import InputError
 from refimpl.files.atomic import check_writable, real_path
 from refimpl.files.logs import belongs_to_log, check_log_folder, is_folder_log
+from refimpl.files.shards import files_listed_in
 
 
 class Input(click.Path):
@@ -106,7 +107,8 @@ def _reads(source: _Given, target: Path) -> bool:
     """Whether `target` is read along with `source`, or would be once it exists."""
     path = real_path(source.path)
     if not isinstance(source.type, DataInput):
-        return path in target.parents or any(_same(target, file) for file in path.rglob("*"))
+        files = [*path.rglob("*"), *files_listed_in(Path(source.path))]
+        return path in target.parents or any(_same(target, file) for file in files)
     # Links inside the folder may lead anywhere, so each file that is there is compared too.
     nearby = [*path.glob("*"), *path.glob("*/*")] if path.is_dir() else path.parent.glob("*")
     return any(could_be_read(path, file) and _same(target, file) for file in [target, *nearby])

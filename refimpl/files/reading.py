@@ -61,7 +61,7 @@ def check_format(path: FilePath, expected: str, hint: str) -> None:
 
 def check_unpacked_size(path: FilePath, claimed: int, shards: Sequence[Path] = ()) -> None:
     """`shards` are the files that hold the content, if `path` only lists them."""
-    size = sum(Path(file).stat().st_size for file in shards or [path])
+    size = sum(file.stat().st_size for file in shards or [Path(path)])
     if claimed > (limit := max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * size)):
         raise InputError(
             str(path),

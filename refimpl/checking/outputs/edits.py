@@ -50,7 +50,9 @@ class Port:
         for setting in sorted(choice, key=lambda it: it.kind):  # channel order before scaling
             x = setting.edit_input(x, choice[setting]) if setting.edit_input else x
         x = map_inputs(lambda part: part.astype(dtype) if part.dtype.kind == "f" else part, x)
-        weights = {name: array.astype(dtype, copy=False) for name, array in self.weights.items()}
+        weights: dict[str, Array] = {
+            name: array.astype(dtype, copy=False) for name, array in self.weights.items()
+        }
         model, layer_of = _edited(self.model, choice)
         y = x
         for step, (y, *_) in forward(layer_steps(model, training=True), x, weights, BatchKey()):
