@@ -67,6 +67,8 @@ def apply(layer: dict[str, Any], inputs: list[Any], weights: list[Any]) -> Any:
             return x + inputs[1]
         case "Flatten":
             return x.reshape(len(x), -1)
+        case "Reshape":
+            return x.reshape(len(x), *layer["target_shape"])
         case "Activation" | "Softmax":
             return x
     raise NotImplementedError(layer["kind"])

@@ -87,6 +87,7 @@ class Contestant:
 
 def write_job(folder: Path, name: str, workload: Workload) -> ri.Weights:
     fields = ("name", "strides", "padding", "pool_size", "activation", "groups", "epsilon")
+    fields += ("target_shape",)
     parameters = workload.model.parameters
     layers = [
         {
