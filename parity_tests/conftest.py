@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -45,3 +46,13 @@ def make_backend(request):
     import tff_backend
 
     return tff_backend.TffBackend
+
+
+@pytest.fixture(autouse=True)
+def fewer_collections(request):
+    """While TensorFlow builds graphs, the garbage collector would take a fifth of the time."""
+    before = gc.get_threshold()
+    if request.node.get_closest_marker("tff"):
+        gc.set_threshold(50_000)
+    yield
+    gc.set_threshold(*before)

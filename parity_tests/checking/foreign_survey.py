@@ -1,4 +1,4 @@
-"""Counts what `check` says about runs by JAX, Keras and TFF, for docs/matching.md.
+"""Counts what `check` says about runs by JAX, Keras and TFF, for docs/evidence.md.
 
 python -m parity_tests.checking.foreign_survey JOB FIRST_SEED COUNT
 

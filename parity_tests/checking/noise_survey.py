@@ -1,4 +1,4 @@
-"""Counts what `check` says about noisy servers that are not ours, for docs/privacy.md.
+"""Counts what `check` says about noisy servers that are not ours, for docs/evidence.md.
 
 python -m parity_tests.checking.noise_survey FIRST_SEED COUNT
 

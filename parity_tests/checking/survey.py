@@ -1,4 +1,4 @@
-"""Counts what `check` says about many planted and correct runs, for docs/matching.md.
+"""Counts what `check` says about many planted and correct runs, for docs/evidence.md.
 
 python -m parity_tests.checking.survey planted 40 [DATA_FOLDER]
 python -m parity_tests.checking.survey correct 1000 [DATA_FOLDER]

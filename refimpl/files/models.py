@@ -80,7 +80,7 @@ def load_weights(
 ) -> Weights:
     """A file's weights as `model` needs them, or without a model just as the file has them.
 
-    `layout="pytorch"` converts a `state_dict`: names, kernels, and the order after a Flatten.
+    With a `layout` of "pytorch", "flax" or "tff", they are converted as by `convert`.
     In place of a path, it takes any weights in memory.
     """
     where = str(path) if is_path(path) else "weights"

@@ -246,6 +246,7 @@ class Examiner:
         outcome = self._record(judgement, found)
         if earlier and earlier.root and found[0].exact:
             is_as_simple = len(found[0].causes) <= len(earlier.explanations[0].causes)
+            is_as_simple &= not found[0].numbers  # a fitted number can imitate a plain cause
             if is_as_simple and self.search.repeat(earlier.root, found[:1], exactly=True):
                 self.findings.remove(earlier)
                 self.findings[-1].rounds[:0] = earlier.rounds
