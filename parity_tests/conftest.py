@@ -38,6 +38,13 @@ def pytest_terminal_summary(terminalreporter):
                 terminalreporter.write_line(value)
 
 
+@pytest.fixture(scope="session")
+def tb():
+    import tff_backend
+
+    return tff_backend
+
+
 @pytest.fixture(params=["numpy", pytest.param("tff", marks=pytest.mark.tff)])
 def make_backend(request):
     """Each backend's class in turn."""

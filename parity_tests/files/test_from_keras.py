@@ -21,13 +21,6 @@ pytestmark = pytest.mark.tff
 
 
 @pytest.fixture(scope="module")
-def tb():
-    import tff_backend
-
-    return tff_backend
-
-
-@pytest.fixture(scope="module")
 def keras(tb):
     import tensorflow as tf
 

@@ -14,13 +14,6 @@ pytestmark = pytest.mark.tff
 
 
 @pytest.fixture(scope="module")
-def tb():
-    import tff_backend
-
-    return tff_backend
-
-
-@pytest.fixture(scope="module")
 def tf(tb):
     import tensorflow
 

@@ -14,16 +14,16 @@ from refimpl.files.keras_weights import read_keras_weights
 from refimpl.files.npz import read_npy, read_npz
 from refimpl.files.reading import (
     FilePath,
-    check_json_size,
     looks_like,
     open_zip,
     parse_json,
+    read_json_file,
     read_json_member,
     read_member,
 )
 from refimpl.files.refusals import FORMATS, refuse_foreign
 from refimpl.files.safetensors_format import read_safetensors
-from refimpl.files.shards import indexes_in, read_shards
+from refimpl.files.shards import indexes_in, is_index, read_shards
 from refimpl.weight_reading.holders import WeightSet, with_positions_read
 
 
@@ -58,9 +58,8 @@ def _read_by_content(path: FilePath, config: Entry | None) -> WeightSet:
     if found == "a JSON document" or (
         Path(path).suffix.lower() == ".json" and "empty" not in found
     ):
-        check_json_size(str(path), Path(path).stat().st_size)
-        content = parse_json(str(path), Path(path).read_bytes())
-        if isinstance(content, dict) and "weight_map" in content:
+        content = read_json_file(path)
+        if is_index(content):
             return read_shards(path, content["weight_map"], config)
         return WeightSet({}, "none", architecture=_config(path, content))
     raise InputError(str(path), FORMATS, found, "Check that it is the right file, and whole.")

@@ -119,11 +119,16 @@ def read_json_member(archive: zipfile.ZipFile, name: str) -> Any:
     member = archive.getinfo(name)
     where = str(archive.filename)
     if member.file_size > member.compress_size:
-        check_json_size(where, member.file_size)
+        _check_json_size(where, member.file_size)
     return parse_json(where, read_member(archive, name))
 
 
-def check_json_size(where: str, size: int) -> None:
+def read_json_file(path: FilePath) -> Any:
+    _check_json_size(str(path), Path(path).stat().st_size)
+    return parse_json(str(path), Path(path).read_bytes())
+
+
+def _check_json_size(where: str, size: int) -> None:
     if size > MAX_JSON_BYTES:
         expected = f"at most {MAX_JSON_BYTES:,} bytes of JSON"
         raise InputError(where, expected, f"{size:,}", "Check that it is the right file.")

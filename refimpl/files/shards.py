@@ -8,13 +8,7 @@ from refimpl.errors import InputError, brief
 from refimpl.files.hdf5 import open_hdf5
 from refimpl.files.keras_entries import Entry
 from refimpl.files.keras_weights import read_keras_weights
-from refimpl.files.reading import (
-    FilePath,
-    check_json_size,
-    looks_like,
-    parse_json,
-    reporting_damage,
-)
+from refimpl.files.reading import FilePath, looks_like, read_json_file, reporting_damage
 from refimpl.files.refusals import refuse_pytorch
 from refimpl.files.safetensors_format import read_safetensors
 from refimpl.text import listing
@@ -33,14 +27,16 @@ def indexes_in(folder: FilePath) -> list[Path]:
     return sorted(path for pattern in patterns for path in Path(folder).glob(pattern))
 
 
+def is_index(content: object) -> bool:
+    return isinstance(content, dict) and "weight_map" in content
+
+
 def files_listed_in(path: Path) -> list[Path]:
     """Empty unless `path` is an index that can be read."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return []
     with contextlib.suppress(InputError, OSError):  # whoever reads it says what is wrong
-        check_json_size(str(path), path.stat().st_size)
-        content = parse_json(str(path), path.read_bytes())
-        if isinstance(content, dict) and "weight_map" in content:
+        if is_index(content := read_json_file(path)):
             return list(_listed_shards(path, content["weight_map"]))
     return []
 
